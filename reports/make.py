@@ -12,7 +12,6 @@ from qresearch.config.errors import suggestion
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-UNDER_A_MEGABYTE = "nano-embedder,nano-embedder-conv,embbert-nano,embbert-tiny,embbert,small-bert"
 NO_CURVE = {"sparsity_curve": "none"}
 REPORTS: dict[str, tuple[str, dict[str, object]]] = {
     "rte": ("train", {"task": "rte"}),
@@ -29,8 +28,7 @@ REPORTS: dict[str, tuple[str, dict[str, object]]] = {
     ),
     "tiny": (
         "tiny",
-        {"tasks": "emotion,snips,nlu", "models": UNDER_A_MEGABYTE}
-        | {"teacher_epochs": 1, "student_tasks": "snips", "corpus_epochs": 6},
+        {"epochs": "0,0,0,0,0,0,2,0", "teacher_epochs": 1, "student_tasks": "snips", "corpus_epochs": 6},
     ),
     "qa": ("train", {"task": "squad"} | NO_CURVE),
     "language": (
