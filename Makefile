@@ -3,14 +3,17 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lab export lint reports
+.PHONY: demo test notebooks lab export lint reports
 
 demo: $(READY)  ## Train on the bundled sample task, and print the path of the report
 	@$(BIN)/qresearch train --task sample
 
-test: lint  ## Everything that CI runs
-	$(BIN)/python tests/run_notebooks.py
+test: $(READY)  ## Everything that CI runs
+	@$(MAKE) --no-print-directory -j2 lint notebooks
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+notebooks: $(READY)
+	$(BIN)/python tests/run_notebooks.py
 
 lint: $(READY)
 	$(BIN)/python tests/check_export.py
@@ -34,5 +37,5 @@ reports: $(READY)  ## Remake every report, or one: make reports ONLY=rte
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "qresearch needs Python 3.11 or newer. Name one: make demo PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
 	@touch $@

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['InputError', 'Config', 'notebook_parameters', 'load_task', 'Task', 'run', 'predict_file', 'Predictor', 'export',
-           'load', 'Run', 'open_run', 'benchmark', 'sparsity_for', 'range_test', 'compare_pruning', 'compare_tiny',
-           'outliers']
+           'load', 'Run', 'open_run', 'sweep', 'compare', 'Study', 'search', 'Search', 'shrink', 'Shrunk', 'open_study',
+           'benchmark', 'sparsity_for', 'range_test', 'compare_pruning', 'compare_tiny', 'outliers']
 
 # %% ../nbs/api/package.ipynb #481c6f1d
 from importlib import import_module
@@ -22,9 +22,15 @@ if TYPE_CHECKING:
     from qresearch.runs.record import Run, open_run
     from qresearch.studies.benchmark import benchmark
     from qresearch.studies.calculator import sparsity_for
+    from qresearch.studies.comparison import compare
+    from qresearch.studies.opening import open_study
     from qresearch.studies.outliers import outliers
     from qresearch.studies.pruning import compare_pruning
     from qresearch.studies.range_test import range_test
+    from qresearch.studies.search import Search, search
+    from qresearch.studies.shrink import Shrunk, shrink
+    from qresearch.studies.study import Study
+    from qresearch.studies.sweep import sweep
     from qresearch.studies.tiny import compare_tiny
 
 __version__ = "0.1.0"
@@ -39,9 +45,15 @@ _HOMES = {
     "runs.record": ("Run", "open_run"),
     "studies.benchmark": ("benchmark",),
     "studies.calculator": ("sparsity_for",),
+    "studies.comparison": ("compare",),
+    "studies.opening": ("open_study",),
     "studies.outliers": ("outliers",),
     "studies.pruning": ("compare_pruning",),
     "studies.range_test": ("range_test",),
+    "studies.search": ("search", "Search"),
+    "studies.shrink": ("shrink", "Shrunk"),
+    "studies.study": ("Study",),
+    "studies.sweep": ("sweep",),
     "studies.tiny": ("compare_tiny",),
 }
 _all_ = [
@@ -57,6 +69,14 @@ _all_ = [
     "load",
     "Run",
     "open_run",
+    "sweep",
+    "compare",
+    "Study",
+    "search",
+    "Search",
+    "shrink",
+    "Shrunk",
+    "open_study",
     "benchmark",
     "sparsity_for",
     "range_test",

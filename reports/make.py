@@ -3,54 +3,126 @@
 Finished runs under runs/ are reused; delete them to measure again.
 """
 
-import shutil
+import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from qresearch.cli.notebooks import execute_report
 from qresearch.config.errors import suggestion
+from qresearch.config.files import write_text
+from qresearch.report.page import Report, table, tag
 
+
+class Entry(NamedTuple):
+    """The `notebook` is executed with each of `calls`, and the pages are joined."""
+
+    about: str
+    notebook: str
+    calls: list[dict[str, object]]
+
+
+FOLDER = Path(__file__).parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NO_CURVE = {"sparsity_curve": "none"}
-REPORTS: dict[str, tuple[str, dict[str, object]]] = {
-    "rte": ("train", {"task": "rte"}),
-    "benchmark": ("benchmark", {}),
-    "sparsity": ("sparsity", {"epochs": "0.2,0.3,0.7,0.8", "lr": "7e-4,3e-4"}),
-    "quantization": (
-        "train",
-        {"task": "sst2", "model": FINISHED_SST2, "method": "none", "quantize": "int8,int4", "predict_unlabelled": False}
-        | NO_CURVE,
+NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
+REPORTS = {
+    "rte": Entry("One run with the defaults: MiniLM on RTE, dense and int8", "train", [{"task": "rte"}]),
+    "shrink": Entry(
+        "The smallest model within one point of MiniLM, on emotion and on SST-2",
+        "shrink",
+        [{"task": "emotion", "max_drop": 1}, {"task": "sst2", "max_drop": 1, "epochs": 1, "minutes": 16}],
     ),
-    "outliers": (
+    "glue": Entry(
+        "Four GLUE tasks over three seeds: dense, pruned and int8, beside published figures",
+        "sweep",
+        [
+            {"task": "rte,mrpc,stsb,cola", "seed": "0,1,2", "sparsity": 0.5, "pruning": "sparsegpt", "epochs": 3}
+            | {"calibration_rows": 256}
+            | NO_EXTRAS
+        ],
+    ),
+    "benchmark": Entry(
+        "Training and prediction speed, against stock transformers, peft and ONNX Runtime", "benchmark", [{}]
+    ),
+    "sparsity": Entry(
+        "Every pruning method at several sparsities", "sparsity", [{"epochs": "0.2,0.3,0.7,0.8", "lr": "7e-4,3e-4"}]
+    ),
+    "quantization": Entry(
+        "A finished DistilBERT for SST-2, in int8 and int4",
+        "train",
+        [{"task": "sst2", "model": FINISHED_SST2, "method": "none", "quantize": "int8,int4"} | NO_EXTRAS],
+    ),
+    "outliers": Entry(
+        "Outlier dimensions before and after fine-tuning",
         "outliers",
-        {"task": "sst2", "model": f"{MINILM},EleutherAI/pythia-70m-deduped", "seed": "0,1", "limit": 3200, "epochs": 1},
+        [
+            {
+                "task": "sst2",
+                "model": f"{MINILM},EleutherAI/pythia-70m-deduped",
+                "seed": "0,1",
+                "limit": 3200,
+                "epochs": 1,
+            }
+        ],
     ),
-    "tiny": (
+    "tiny": Entry(
+        "EmbBERT and its kin: score against bytes on four tasks",
         "tiny",
-        {"epochs": "0,0,0,0,0,0,2,0", "teacher_epochs": 1, "student_tasks": "snips", "corpus_epochs": 6},
+        [{"epochs": "0,0,0,0,0,0,2,0", "teacher_epochs": 1, "student_tasks": "snips", "corpus_epochs": 6}],
     ),
-    "qa": ("train", {"task": "squad"} | NO_CURVE),
-    "language": (
+    "qa": Entry("Question answering on SQuAD", "train", [{"task": "squad"} | NO_CURVE]),
+    "language": Entry(
+        "A language model, pruned by SparseGPT",
         "train",
-        {"task": "wikitext2", "model": "distilbert/distilgpt2", "limit": 200, "max_length": 256, "batch_size": 2}
-        | {"sparsity": 0.5, "pruning": "sparsegpt"}
-        | NO_CURVE,
+        [
+            {"task": "wikitext2", "model": "distilbert/distilgpt2", "limit": 200, "max_length": 256, "batch_size": 2}
+            | {"sparsity": 0.5, "pruning": "sparsegpt"}
+            | NO_CURVE
+        ],
     ),
-    "chat": ("train", {"task": "gsm8k", "config": "chat", "limit": 80, "batch_size": 4} | NO_CURVE),
-    "graph": (
+    "chat": Entry(
+        "Chat fine-tuning with QLoRA",
         "train",
-        {"task": "umls", "config": "dift", "limit": 100, "batch_size": 2, "merge": False, "quantize": "none"}
-        | NO_CURVE,
+        [{"task": "gsm8k", "config": "chat", "limit": 80, "batch_size": 4} | NO_CURVE],
+    ),
+    "graph": Entry(
+        "Knowledge-graph completion on UMLS",
+        "train",
+        [
+            {"task": "umls", "config": "dift", "limit": 100, "batch_size": 2, "merge": False, "quantize": "none"}
+            | NO_CURVE
+        ],
     ),
 }
 
 
+def one_page(pages: list[str]) -> str:
+    """Links to the runs' own reports become text, since the runs are not in this folder."""
+    later = "".join(page.partition("</style>")[2].partition("</body>")[0] for page in pages[1:])
+    return re.sub(r'<a href="[^"]*">(.*?)</a>', r"\1", pages[0].replace("</body>", f"{later}</body>"))
+
+
+def index() -> Report:
+    rows = [[tag("a", name, href=f"{name}.html"), entry.about] for name, entry in REPORTS.items()]
+    lead = "Each is one self-contained page from real runs, and ends with the call that repeats it."
+    return Report(
+        "qresearch reports",
+        {"lead": tag("p", lead), "list": table(["report", "what it shows"], rows, "prose")},
+        FOLDER / "index.html",
+    )
+
+
 def main(names: list[str]) -> None:
-    for name in set(names) - set(REPORTS):
+    for name in set(names) - {*REPORTS, "index"}:
         sys.exit(f"There is no report {name!r}. {suggestion(name, REPORTS)}")
-    for name in names or REPORTS:
-        print(shutil.copyfile(execute_report(*REPORTS[name]), Path(__file__).with_name(f"{name}.html")))
+    for name in (name for name in names or REPORTS if name != "index"):
+        _, notebook, calls = REPORTS[name]
+        pages = [Path(execute_report(notebook, call)).read_text(encoding="utf-8") for call in calls]
+        write_text(target := FOLDER / f"{name}.html", one_page(pages))
+        print(target)
+    print(index().save())
 
 
 if __name__ == "__main__":

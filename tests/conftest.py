@@ -12,10 +12,13 @@ import numpy as np  # noqa: E402
 import pandas as pd  # noqa: E402
 import pytest  # noqa: E402
 from helpers import write_lines  # noqa: E402
+from hypothesis import settings  # noqa: E402
 
 import qresearch as qr  # noqa: E402
 from qresearch.models.toys import save_toy  # noqa: E402
 
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 ROOT = Path(__file__).parents[1]
 REAL_DATA = os.environ.get("QRESEARCH_DATA")
 
@@ -37,7 +40,7 @@ def no_data_folder():
 @pytest.fixture(scope="session", autouse=True)
 def timed_once():
     """No test looks at a speed, so variants are timed over one pass."""
-    with patch("qresearch.runs.measure.PASSES", 1):
+    with patch.multiple("qresearch.runs.measure", PASSES=1, LONE_ROWS=3):
         yield
 
 

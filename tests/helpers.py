@@ -11,8 +11,8 @@ from transformers import TrainerCallback
 import qresearch as qr
 from qresearch.models.adapters import applied_weight
 from qresearch.runs.entry import config_and_task
+from qresearch.runs.learning import start_model, training_job
 from qresearch.runs.plan import make_plan
-from qresearch.runs.variants import start_model, training_job
 from qresearch.sparsity.masks import prunable
 from qresearch.training.fit import make_trainer
 from qresearch.training.trainer import RaggedTrainer
@@ -49,6 +49,19 @@ def interrupted_after(step):
 
     with patch.object(RaggedTrainer, "compute_loss", interrupting), pytest.raises(KeyboardInterrupt):
         yield
+
+
+@contextmanager
+def counting_steps():
+    """A list of the steps that this process trains, by their numbers."""
+    training_step, steps = RaggedTrainer.training_step, []
+
+    def counting(self, *args):
+        steps.append(self.state.global_step)
+        return training_step(self, *args)
+
+    with patch.object(RaggedTrainer, "training_step", counting):
+        yield steps
 
 
 def plan_for(task, **parameters):

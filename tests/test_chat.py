@@ -54,7 +54,7 @@ def test_with_pad_equal_to_eos_two_replies_have_two_end_labels(chat):
 def test_rows_that_truncation_leaves_without_labels_are_counted(chat):
     run = qr.run(**chat | {"max_length": 10})
     ((reason, count),) = run.result["training"]["left_out"].items()
-    assert 0 < count < 80 and f"{count} training rows {reason}" in page(run)
+    assert 0 < count < 80 and f"{count} of the training rows {reason}" in page(run)
     with pytest.raises(qr.InputError, match="Raise max_length"):
         qr.run(**chat | {"max_length": 4})
 

@@ -13,6 +13,7 @@ from conftest import ROOT
 from helpers import write_lines
 
 import qresearch as qr
+from qresearch.cli.main import main
 from qresearch.config.parameters import PARAMETERS
 
 
@@ -87,5 +88,19 @@ def test_the_benchmark_runs_every_contender(toys, reviews):
 
 def test_the_tour_runs(toys):
     Path("settings.ini").write_text(f"[DEFAULT]\nmodel = {toys()}\nmax_steps = 3\nprecision = fp32\n")
-    executed = papermill.execute_notebook(ROOT / "nbs/index.ipynb", "out.ipynb", progress_bar=False)
-    assert "the commonest label" in json.dumps(executed.cells)
+    Path("tour.ipynb").write_text((ROOT / "nbs/index.ipynb").read_text().replace("minutes=1", "minutes=0.01"))
+    shown = json.dumps(papermill.execute_notebook("tour.ipynb", "out.ipynb", progress_bar=False).cells)
+    assert all(words in shown for words in ("the commonest label", "Student", "The search took"))
+
+
+@pytest.mark.parametrize(
+    ("study", "flags", "words"),
+    [
+        ("sweep", "--seed 0,1 --quantize none --sparsity-curve none --max_steps 2", "2 runs on reviews"),
+        ("search", "--space lr=1e-3..1e-2 --trials 2 --max-steps 2", "The best of 2 trials"),
+        ("shrink", "--max-drop 1 --minutes 1e-6 --max-steps 2", "Nothing met the budget"),
+    ],
+)
+def test_the_command_line_runs_a_studys_notebook(toys, reviews, capsys, study, flags, words):
+    assert main([study, "--task", str(reviews), "--model", toys(), "--precision", "fp32", *flags.split()]) == 0
+    assert words in Path(capsys.readouterr().out.strip()).read_text()

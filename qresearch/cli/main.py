@@ -9,6 +9,7 @@ __all__ = ['main']
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import qresearch
@@ -18,13 +19,39 @@ from ..config.parameters import PARAMETERS, check_names
 from ..config.settings import make_config
 
 # %% ../../nbs/api/cli/main.ipynb #511bf631
-def _add_parameters(parser: argparse.ArgumentParser) -> None:
+_POOL = {"workers": "Trainings at a time; default: one for each GPU", "backend": "local, or ray for a cluster"}
+_OWN_FLAGS = {
+    "train": {},
+    "sweep": _POOL,
+    "search": {
+        "space": "Choices and ranges, such as 'lr=1e-5..1e-3:log; batch_size=16,32'",
+        "trials": "In all; default: 20",
+        "name": "The section of settings.ini for the winner",
+        **_POOL,
+    },
+    "shrink": {
+        "max_drop": "The points that may be lost",
+        "max_bytes": "The most that the weight files may take",
+        "min_speedup": "Against the baseline, on the CPU",
+        "minutes": "The time for the search",
+        "margin": "The allowance for noise, in standard errors; default: 1",
+    },
+    "outliers": {"factor": "An outlier has this many times the mean variance", "rows": "Training rows to read"},
+}
+
+
+def _spellings(name: str) -> list[str]:
+    return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
+
+
+def _add_parameters(parser: argparse.ArgumentParser, own: dict[str, str]) -> None:
+    for name, meaning in own.items():
+        parser.add_argument(*_spellings(name), metavar="X", help=meaning)
     parser.add_argument("--config", help="A section of settings.ini")
     for name, item in PARAMETERS.items():
         shape: dict[str, Any] = {"nargs": "?", "const": "true"} if isinstance(item.default, bool) else {}
         shape |= {"nargs": "*", "action": "extend"} if isinstance(item.default, tuple) else {}
-        flags = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        parser.add_argument(*flags, metavar="X", help=item.metadata["meaning"].replace("%", "%%"), **shape)
+        parser.add_argument(*_spellings(name), metavar="X", help=item.metadata["meaning"].replace("%", "%%"), **shape)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,27 +66,30 @@ def _parser() -> argparse.ArgumentParser:
             name, help=purpose, description=purpose, allow_abbrev=False, argument_default=argparse.SUPPRESS
         )
 
-    _add_parameters(command("train", "Fine-tune, prune, quantize and measure; print the path of the report"))
+    for name, purpose in {
+        "train": "Fine-tune, prune, quantize and measure",
+        "sweep": "Make a run for each combination of the values that are listed with commas",
+        "search": "Search for hyperparameters, and save the best as a named config",
+        "shrink": "Find the smallest good model for a budget",
+    }.items():
+        _add_parameters(command(name, f"{purpose}; print the report's path"), _OWN_FLAGS[name])
+    compare = command("compare", "Compare finished runs; print the report's path")
+    compare.add_argument("paths", nargs="+", metavar="run", help="The runs' folders, or a folder of runs")
+    compare.add_argument("--out", help="The folder for the tables and the report")
     predict = command("predict", "Add a run's predictions to the rows of a file")
     predict.add_argument("run", help="The run's folder")
     predict.add_argument("file", help="The rows to label")
     predict.add_argument("--out", help="The file to write, in the format of its ending; without it, CSV is printed")
     predict.add_argument("--variant", help="Default: sparse if there is one, else dense")
     predict.add_argument("--text", help=PARAMETERS["text"].metadata["meaning"])
-    predict.add_argument("--text_pair", "--text-pair", help=PARAMETERS["text_pair"].metadata["meaning"])
-    predict.add_argument(
-        "--trust_remote_code",
-        "--trust-remote-code",
-        action="store_true",
-        help=PARAMETERS["trust_remote_code"].metadata["meaning"],
-    )
+    predict.add_argument(*_spellings("text_pair"), help=PARAMETERS["text_pair"].metadata["meaning"])
+    trust = PARAMETERS["trust_remote_code"].metadata["meaning"]
+    predict.add_argument(*_spellings("trust_remote_code"), action="store_true", help=trust)
     outliers = command(
         "outliers", "Find the outlier dimensions of finished runs, or of new ones; print the report's path"
     )
     outliers.add_argument("run", nargs="*", help="The runs' folders; without any, the other flags say what to train")
-    outliers.add_argument("--factor", metavar="X", help="An outlier has this many times the mean variance")
-    outliers.add_argument("--rows", metavar="X", help="Training rows to read")
-    _add_parameters(outliers)
+    _add_parameters(outliers, _OWN_FLAGS["outliers"])
     command("tasks", "List the named tasks, and where each would be read from").add_argument(
         "--data", help=PARAMETERS["data"].metadata["meaning"]
     )
@@ -80,8 +110,17 @@ def _train(**flags: Any) -> None:
     print(execute_report("train", parameters))
 
 
+def _study(command: str, /, **flags: Any) -> None:
+    print(execute_report(command, _joined(flags)))
+
+
+def _compare(**flags: Any) -> None:
+    print(qresearch.compare(**flags).path / "report.html")
+
+
 def _predict(**flags: Any) -> None:
-    from qresearch.runs.labelling import predict_file, write_delimited
+    from qresearch.report.exports import write_delimited
+    from qresearch.runs.labelling import predict_file
 
     frame = predict_file(**flags)
     if "out" in flags:
@@ -103,11 +142,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = vars(parsed)
     command = flags.pop("command")
     try:
-        if unknown and command == "train" and unknown[0].startswith("-"):
-            check_names([unknown[0].lstrip("-").split("=")[0].replace("-", "_")], [*PARAMETERS, "config"])
+        if unknown and command in _OWN_FLAGS and unknown[0].startswith("-"):
+            name = unknown[0].lstrip("-").split("=")[0].replace("-", "_")
+            check_names([name], [*PARAMETERS, "config", *_OWN_FLAGS[command]])
         if unknown:
             raise InputError(f"Cannot use {' '.join(unknown)!r}. See `qresearch {command} --help`.")
         commands: dict[str, Any] = {"train": _train, "outliers": _outliers, "predict": _predict, "tasks": _tasks}
+        commands |= {name: partial(_study, name) for name in ("sweep", "search", "shrink")} | {"compare": _compare}
         commands[command](**flags)
     except InputError as error:
         print(f"qresearch: {error}", file=sys.stderr)

@@ -22,7 +22,7 @@ def execute_report(name: str, parameters: dict[str, Any]) -> str:
     from traitlets.config import Config
 
     encrypted = Config(KernelManager={"transport_encryption": "auto" if zmq.has("curve") else "disabled"})
-    logging.getLogger("papermill").setLevel(logging.ERROR)
+    logging.getLogger("papermill").setLevel(logging.ERROR)  # It warns of parameters that the cell does not list.
     with as_file(files("qresearch.notebooks") / f"{name}.ipynb") as source, tempfile.TemporaryDirectory() as scratch:
         try:
             executed = papermill.execute_notebook(
@@ -34,7 +34,7 @@ def execute_report(name: str, parameters: dict[str, Any]) -> str:
                 config=encrypted,
             )
         except papermill.PapermillExecutionError as error:
-            if error.ename in ("InputError", "DivergenceError"):
+            if error.traceback == [f"InputError: {error.evalue}"]:  # As it and its subclasses show themselves.
                 raise InputError(error.evalue) from None
             raise
     return "".join(

@@ -12,15 +12,20 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .ranks import is_writer
+
 # %% ../../nbs/api/config/messages.ipynb #112682a4
 _LOGGER = logging.getLogger("qresearch")
 
 
-def say(message: str) -> None:
-    "Tell the user how the work goes. `logging.getLogger('qresearch').setLevel('WARNING')` silences it."
-    if _LOGGER.hasHandlers() and _LOGGER.isEnabledFor(logging.INFO):
-        _LOGGER.info(message)
-    elif _LOGGER.level <= logging.INFO:
+def say(message: str, warning: bool = False) -> None:
+    "Tell the user how the work goes. `logging.getLogger('qresearch').setLevel('WARNING')` leaves only the warnings."
+    level = logging.WARNING if warning else logging.INFO
+    if not is_writer():
+        return
+    if _LOGGER.hasHandlers() and _LOGGER.isEnabledFor(level):
+        _LOGGER.log(level, message)
+    elif _LOGGER.level <= level:
         print(message, file=sys.__stderr__ if hasattr(sys.stderr, "watch_fd_thread") else sys.stderr, flush=True)
 
 # %% ../../nbs/api/config/messages.ipynb #84a9e42a

@@ -88,6 +88,7 @@ class Config:
         "adamw", choice("adamw", "adamw_8bit", "paged_adamw_8bit"), "adamw, adamw_8bit or paged_adamw_8bit"
     )
     select_by: str | None = _parameter(None, WORD, "The metric that picks the best epoch")
+    evaluations: int = _parameter(0, whole_number(0), "Evenly spaced scorings for choosing, besides each epoch's end")
     overlap_loss: float | None = _parameter(
         None, NOT_NEGATIVE, "For pairs: the weight of a loss on which tokens the two texts share"
     )
@@ -165,6 +166,11 @@ class Config:
     qat_lr: float | None = _parameter(None, POSITIVE, "Its peak learning rate")
     predict_unlabelled: bool = _parameter(
         True, SWITCH, "Predict unlabelled test rows, and write GLUE's submission files"
+    )
+    selection_only: bool = _parameter(False, SWITCH, "Score on the rows for choosing, and leave the reported ones out")
+    measure_on: str = _parameter("auto", choice("auto", "cpu"), "cpu scores and times every variant there, GPU or not")
+    report_to: tuple[str, ...] = _parameter(
+        (), several(choice("tensorboard", "mlflow", "wandb")), "Trackers to log to: tensorboard, mlflow, wandb"
     )
     out: str | None = _parameter(None, TEXT, "The run's folder")
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['POSITIVE', 'NOT_NEGATIVE', 'SHARE', 'SWITCH', 'TEXT', 'WORD', 'SIZES', 'Kind', 'number', 'whole_number', 'choice',
-           'either', 'several']
+           'either', 'optional', 'several']
 
 # %% ../../nbs/api/config/values.ipynb #b059cb12
 import math
@@ -82,6 +82,10 @@ def either(first: Kind, second: Kind) -> Kind:
             return second.parse(value)
 
     return Kind(f"{first.description}, or {second.description}", parse)
+
+
+def optional(kind: Kind) -> Kind:
+    return Kind(kind.description, lambda value: None if value in (None, "None") else kind.parse(value))
 
 
 SWITCH = Kind("True or False", _switch)

@@ -19,6 +19,7 @@ import datasets
 import pandas as pd
 
 from ..config.errors import InputError, cause, listing, suggestion
+from ..config.hub import hub_or_cache
 from ..config.parameters import DATA_PARAMETERS, Config
 from ..config.settings import find_settings
 from .assembly import Schema
@@ -104,7 +105,8 @@ def _hub_name(hub: Hub) -> str:
 
 def _hub_parts(hub: Hub, failure: str) -> dict[str, list[Any]]:
     try:
-        splits = datasets.load_dataset(hub.path, hub.name, revision=hub.revision)
+        with hub_or_cache(not Path(hub.path).exists(), datasets.config):
+            splits = datasets.load_dataset(hub.path, hub.name, revision=hub.revision)
     except Exception as error:  # The network, the Hub and the builders share no kind of error.
         raise InputError(
             failure.replace("{hub}", f"the Hugging Face Hub, as {_hub_name(hub)} ({cause(error)})")

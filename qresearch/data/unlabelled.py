@@ -19,7 +19,7 @@ from .decoding import stream_lines
 from .files import ending, read_table
 from .holdout import same_text
 from .table import Table
-from .task import Task, joined_texts
+from .task import Task, joined, joined_texts
 
 # %% ../../nbs/api/data/unlabelled.ipynb #8896777f
 Row = tuple[str, ...]
@@ -55,7 +55,7 @@ def read_unlabelled(file: str, task: Task, held_out: Iterable[Dataset]) -> tuple
         names = input_columns(table, Columns(), task.columns, task.paired).names()
         rows = list(zip(*(table[name] for name in names), strict=True))
     taken = same_text([text for split in held_out for text in joined_texts(split)])
-    leaks = np.isin(same_text([" \0 ".join(row) for row in rows]), taken)
+    leaks = np.isin(same_text([joined(row) for row in rows]), taken)
     kept = [row for row, leak in zip(rows, leaks, strict=True) if not leak and all(map(str.strip, row))]
     if not kept:
         raise InputError(f"{file} has no text besides the rows for choosing and reporting. Name another file.")

@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from transformers import (
 
 from ..config.errors import InputError, cause, listing
 from ..config.files import whole, write_json
+from ..config.hub import hub_or_cache
 from ..data.labels import label_key
 from .compact import compact_folder, expand_folder, is_compact
 from .families import head_names, unwrap
@@ -87,10 +89,10 @@ def _stock_location(source: Source) -> Iterator[str]:
             expand_folder(source.folder, Path(expanded))
             yield expanded
     else:
-        os.environ.setdefault(
-            "DISABLE_SAFETENSORS_CONVERSION", "1"
-        )  # Or transformers asks the Hub to convert old checkpoints.
-        yield source.location
+        # Otherwise transformers asks the Hub to convert old checkpoints.
+        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+        with hub_or_cache(source.folder is None):
+            yield source.location
 
 
 def _from_pretrained(source: Source, config: Any, **options: Any) -> PreTrainedModel:
@@ -111,7 +113,7 @@ def _from_pretrained(source: Source, config: Any, **options: Any) -> PreTrainedM
                 **source.options,
                 **options,
             )
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, UnpicklingError) as error:
         raise InputError(
             f"Cannot load the weights of {source.location} ({cause(error)}). Fetch or make the model again."
         ) from None
@@ -165,7 +167,8 @@ def load_model(
 def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     "The tokenizer of `source`, whose config learns its padding token."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source.location, **source.options)
+        with hub_or_cache(source.folder is None):
+            tokenizer = AutoTokenizer.from_pretrained(source.location, **source.options)
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise ValueError("it has no vocabulary")
     except Exception as error:  # Each tokenizer class fails in its own way on missing files.

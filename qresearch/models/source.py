@@ -21,6 +21,7 @@ from transformers.utils import cached_file
 import qresearch.models.embbert  # noqa: F401 (makes the Auto classes know it)
 from ..config.errors import InputError, cause
 from ..config.files import digest, read_json
+from ..config.hub import hub_or_cache
 from .families import FAMILIES
 from .heads import HEADS, head_among
 from .surgery import fitted_class
@@ -128,9 +129,10 @@ class Source:
 
     def files(self) -> list[Path]:
         "The weight files; a Hub model's once it has been loaded."
-        return weight_files(
-            self.folder or Path(cached_file(self.location, "config.json", revision=self.revision or None)).parent
-        )
+        if self.folder:
+            return weight_files(self.folder)
+        cached = cached_file(self.location, "config.json", revision=self.revision or None, local_files_only=True)
+        return weight_files(Path(cached).parent)
 
     def weight_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.files())
@@ -176,10 +178,11 @@ def find_model(name: str, trust_remote_code: bool = False, revision: str | None 
     folder = _model_folder(path) if os.path.isdir(path) else None
     location = str(folder or name)
     try:
-        file = cached_file(location, "config.json", revision=None if folder else revision)
-        config = AutoConfig.from_pretrained(
-            location, trust_remote_code=trust_remote_code, revision=None if folder else revision
-        )
+        with hub_or_cache(folder is None and not name.startswith(("/", ".", "~"))):
+            file = cached_file(location, "config.json", revision=None if folder else revision)
+            config = AutoConfig.from_pretrained(
+                location, trust_remote_code=trust_remote_code, revision=None if folder else revision
+            )
     except Exception as error:  # The network, the Hub and the config classes share no kind of error.
         advice = (
             "Give trust_remote_code=True if you trust it."
@@ -190,6 +193,5 @@ def find_model(name: str, trust_remote_code: bool = False, revision: str | None 
     if folder:
         saved, revision = description(folder), content_hash(weight_files(folder))
         return Source(location, revision, config, saved, trust_remote_code, device_map=saved.get("device_map"))
-    return Source(
-        location, Path(file).parent.name, config, {}, trust_remote_code
-    )  # The cache names a snapshot by its commit.
+    commit = Path(file).parent.name  # The cache names a snapshot by it.
+    return Source(location, commit, config, {}, trust_remote_code)

@@ -12,6 +12,7 @@ from html import escape
 from pathlib import Path
 
 from ..config.files import write_text
+from ..config.ranks import is_writer
 
 # %% ../../nbs/api/report/page.ipynb #a61a42f3
 class Html(str):
@@ -100,7 +101,7 @@ class Report:
             '<meta charset="utf-8"><meta name="viewport" content="width=device-width, '
             f'initial-scale=1">{tag("title", self.title)}'
         )
-        write_text(
-            target, f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{self._repr_html_()}</body></html>\n'
-        )
+        page = f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{self._repr_html_()}</body></html>\n'
+        if is_writer():
+            write_text(target, page)
         return target

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.errors import InputError, cause, listing, suggestion
 from ..config.parameters import Config
+from ..config.ranks import process_count
 from ..data.roles import Roles
 from ..data.task import LABELLED_TEXTS, Task
 from ..models.adapters import lora_targets
@@ -78,6 +79,12 @@ def check_combination(config: Config, hardware: Hardware) -> None:
         f"merge=False applies to LoRA and QLoRA, but method is {config.method!r}. Leave it out.": (
             not config.merge and config.method not in ("lora", "qlora")
         ),
+        "device_map spreads one process over the GPUs, so it cannot run under torchrun. Choose one of them.": (
+            config.device_map and process_count() > 1
+        ),
+        f"batch_size is the total over all {process_count()} processes, and each needs a row. Raise it.": (
+            config.batch_size and config.batch_size < process_count()
+        ),
         "from_scratch trains every weight on one device. Use method='full', and no device_map.": (
             config.from_scratch and (config.method != "full" or config.device_map)
         ),
@@ -134,6 +141,7 @@ def check_needs(config: Config, task: Task, roles: Roles, source: Source) -> Non
         "calibrate on. Add its train file, or use pruning='magnitude'": calibrated,
         "trim the vocabulary by. Add it, or leave that out": config.trim_vocabulary,
     }
+    needs["choose on. Add it, or leave out selection_only"] = config.selection_only and roles.choose is None
     for need in filter(needs.get, needs if roles.train is None else ()):
         raise InputError(f"{task.source} has no train split to {need}.")
 

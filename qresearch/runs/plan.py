@@ -7,6 +7,7 @@ __all__ = ['Plan', 'make_plan']
 
 # %% ../../nbs/api/runs/plan.ipynb #0d1b43c6
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
@@ -19,8 +20,8 @@ from ..data.unlabelled import Row, read_unlabelled
 from ..models.bpe import train_bpe
 from ..models.hardware import Hardware, detect_hardware
 from ..models.loading import label_order, load_tokenizer
-from ..models.source import Source, find_model
-from ..models.tiny import TINY, tiny_source
+from ..models.source import Source
+from ..models.tiny import TINY, named_model
 from ..objectives.base import Examples, Objective
 from ..objectives.table import OBJECTIVES
 from ..quantization.table import resolve_quantizers
@@ -35,11 +36,13 @@ from qresearch.runs.checks import (
 from .defaults import with_defaults
 from ..sparsity.table import PRUNINGS, resolve_pruning
 from ..training.events import Callback
+from ..training.trackers import check_trackers
 
 # %% ../../nbs/api/runs/plan.ipynb #231c157d
 @dataclass(frozen=True)
 class Plan:
-    "A complete config, and what its names stand for. `baseline` is the earlier run that it names, if any."
+    """A complete config, and what its names stand for. `baseline` is the earlier run that it names, if any, and
+    `trainings` the folder where a study's runs share their checkpoints."""
 
     config: Config
     task: Task
@@ -54,6 +57,7 @@ class Plan:
     callbacks: tuple[Callback, ...] = ()
     unlabelled: list[Row] = field(default_factory=list)
     unlabelled_left_out: int = 0
+    trainings: Path | None = None
     _encoded: dict[tuple[str, bool], Examples] = field(default_factory=dict, init=False)
 
     @property
@@ -112,11 +116,12 @@ def _own_tokenizer(source: Source, roles: Roles, unlabelled: list[Row]) -> PreTr
 def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = ()) -> Plan:
     roles, kind, hardware = assign_roles(task, config.limit, config.seed), OBJECTIVES[task.objective], detect_hardware()
     check_objective(config, task)
+    check_trackers(config.report_to)
     check_combination(config, hardware)
     config = replace(config, model=config.model or kind.defaults.get("model", DEFAULT_MODEL))
     name, tiny = str(config.model), config.model in TINY
     config = replace(config, from_scratch=config.from_scratch or tiny)
-    source = tiny_source(name, config.dimensions) if tiny else find_model(name, config.trust_remote_code)
+    source = named_model(name, config)
     source = replace(source, wanted=kind.head, blank=config.from_scratch, device_map=config.device_map)
     skeleton = checked_skeleton(source, config)
     config = replace(config, **resolve_pruning(config, skeleton))
@@ -127,6 +132,8 @@ def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = ()) 
     metric = (task.metrics or kind.metrics)[0]
     held_out = [rows for role, rows in roles.labelled().items() if role != "train"]
     unlabelled, left_out = read_unlabelled(config.unlabelled, task, held_out) if config.unlabelled else ([], 0)
+    if config.selection_only and roles.choose is not None:
+        roles = replace(roles, reported={"selection": roles.choose}, unlabelled={})
     config = with_defaults(config, source, roles, metric, _needs_head(source, task), kind, len(unlabelled))
 
     tokenizer = _own_tokenizer(source, roles, unlabelled) if tiny else load_tokenizer(source)

@@ -7,6 +7,7 @@ __all__ = ['Predictor', 'variant_source', 'load', 'export']
 
 # %% ../../nbs/api/runs/predictor.ipynb #fb58220f
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +51,13 @@ class Predictor:
     model: Any
     network: Network | GraphClassifier
 
-    def __init__(self, source: Source, packing: bool = True) -> None:
+    def __init__(self, source: Source, packing: bool = True, device: str = "auto") -> None:
         if not source.has_head:
             raise InputError(f"{source.location} has no trained head, so it cannot predict. Fine-tune it with qr.run.")
         hardware, self.source, self.labels = detect_hardware(), source, source.labels or []
+        if device == "cpu" or source.is_graph:
+            hardware, source = replace(hardware, device="cpu"), replace(source, device_map=None)
+        self.device = hardware.device
         with quiet():
             self.tokenizer: PreTrainedTokenizerBase = load_tokenizer(source)
             about = _about(source, self.tokenizer)
@@ -115,9 +119,13 @@ def variant_source(path: str | os.PathLike, variant: str | None, trust_remote_co
     return find_model(str(folder), trust_remote_code)
 
 
-def load(path: str | os.PathLike, variant: str | None = None, trust_remote_code: bool = False) -> Predictor:
-    "A run's `variant`. Without one, `sparse` if there is one, else `dense`, else `adapter`."
-    return Predictor(variant_source(path, variant, trust_remote_code))
+def load(
+    path: str | os.PathLike, variant: str | None = None, trust_remote_code: bool = False, device: str = "auto"
+) -> Predictor:
+    "A run's `variant`. Without one, `sparse` if there is one, else `dense`, else `adapter`. `device` may be `cpu`."
+    if device not in ("auto", "cpu"):
+        raise InputError(f"device must be 'auto', which takes a GPU if there is one, or 'cpu', but is {device!r:.80}.")
+    return Predictor(variant_source(path, variant, trust_remote_code), device=device)
 
 # %% ../../nbs/api/runs/predictor.ipynb #8f1c28e6
 def export(path: str | os.PathLike, out: str | os.PathLike, variant: str | None = None) -> Path:

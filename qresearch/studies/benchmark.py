@@ -31,6 +31,7 @@ from ..data.task import LABELLED_TEXTS
 from ..models.families import is_causal
 from ..models.hardware import DTYPES, Hardware, detect_hardware
 from ..models.kernels import onednn_product
+from ..models.source import FORMAT
 from ..models.tiny import TINY
 from ..objectives.token_loss import GENERATIVE_MODEL
 from ..quantization.blueprints import export_obstacle
@@ -199,7 +200,7 @@ def benchmark(**parameters: Any) -> Report:
             for plans in scored
         ]
     result = {
-        "format": 1,
+        "format": FORMAT,
         "call": call,
         "settings": settings,
         "environment": environment(hardware),

@@ -10,8 +10,7 @@ import os
 
 from ..config.messages import quiet
 from ..config.settings import make_config
-from ..models.source import find_model
-from ..models.tiny import TINY, tiny_source
+from ..models.tiny import named_model
 from ..runs.defaults import DEFAULT_MODEL
 from ..sparsity.census import needed_sparsity
 
@@ -27,7 +26,5 @@ def sparsity_for(
         model_sparsity=model_sparsity, keep_parameters=keep_parameters, prune_embeddings=prune_embeddings
     )
     with quiet():
-        name = os.fspath(model or config.model or DEFAULT_MODEL)
-        source = tiny_source(name, config.dimensions) if name in TINY else find_model(name, config.trust_remote_code)
-        skeleton = source.skeleton()
+        skeleton = named_model(os.fspath(model or config.model or DEFAULT_MODEL), config).skeleton()
     return needed_sparsity(skeleton, config.model_sparsity, config.keep_parameters, config.prune_embeddings)

@@ -30,10 +30,10 @@ from ..models.loading import save_model
 from ..models.packing import Network
 from ..models.source import find_model
 from ..models.tokens import Tokens
+from ..runs.learning import start_model, training_job
 from ..runs.plan import Plan, make_plan
 from ..runs.predictor import Predictor
-from ..runs.shrinking import make_quantized
-from ..runs.variants import start_model, training_job
+from ..runs.quantizing import make_quantized
 from qresearch.studies.peers import (
     dynamic_int8,
     save_dynamic_int8,

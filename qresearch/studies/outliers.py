@@ -10,13 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..config.errors import InputError
 from ..config.files import write_json
 from ..config.messages import quiet, say
 from ..config.parameters import PARAMETERS, Config
-from ..config.settings import find_settings
+from ..config.settings import find_settings, make_config
 from ..config.values import POSITIVE, TEXT, several, whole_number
 from ..data.roles import Roles, assign_roles, sample_rows
 from ..data.sources import task_for
@@ -24,15 +22,16 @@ from ..data.task import LABELLED_TEXTS, inputs_of, labels_of
 from ..models.adapters import float_model
 from ..models.hardware import detect_hardware
 from ..models.loading import load_tokenizer
-from ..models.source import find_model
+from ..models.source import FORMAT, find_model
 from ..models.tokens import tokenize
 from ..objectives.intervals import mean_with_interval
 from ..report.outliers import outliers_report
 from ..report.page import Report
 from ..runs.entry import config_and_task
+from ..runs.kinship import BARE
 from ..runs.pipeline import run_task
 from ..runs.plan import make_plan
-from ..runs.record import Run, environment, open_run
+from ..runs.record import Run, environment, open_run, right_rows
 from .dimensions import fit_thresholds, int8_errors, outlier_dimensions, sentence_states
 from .settings import Settings, call_of, split_settings
 
@@ -66,7 +65,7 @@ class _Reader:
 
     def __init__(self, name: str, run: Run, settings: dict[str, Any]) -> None:
         config, self.roles, self.factor = run.result["config"], _roles(run), settings["factor"]
-        source = find_model(name, config["trust_remote_code"])
+        source = find_model(name, settings["trust_remote_code"])  # The caller's word, never the stored run's.
         self.tokenizer, self.max_length = load_tokenizer(source), config["max_length"]
         self.model = float_model(source, detect_hardware().device)
         self.train = sample_rows(self.roles.train, settings["rows"], seed=0)
@@ -87,9 +86,9 @@ class _Reader:
         thresholds = fit_thresholds(last, labels)
         right = thresholds.correct(sentence_states(self.model, self.tokens(reported))[:, -1], labels_of(reported))
         chosen = {"principal": last.var(0).argmax(), "best": thresholds.correct(last, labels).mean(0).argmax()}
-        full = np.array([row["label"] == row["prediction"] for row in run.predictions()])
+        full = right_rows(run)
         return {"accuracy": right.mean(0).tolist(), "full": mean_with_interval(full)} | {
-            name: {"dimension": int(index), "difference": mean_with_interval(right[:, index] - full.astype(float))}
+            name: {"dimension": int(index), "difference": mean_with_interval(right[:, index] - full)}
             | mean_with_interval(right[:, index])
             for name, index in chosen.items()
         }
@@ -121,7 +120,7 @@ _SETTINGS: Settings = {
 
 
 def _trained(settings: dict[str, Any], shared: dict[str, Any], out: Path) -> list[Run]:
-    plain = {"quantize": (), "sparsity_curve": (), "predict_unlabelled": False} | shared
+    plain = BARE | shared
     models = [{"model": model} for model in settings["model"]] or [{}]
     task = plain.pop("task", None)
     wanted = [config_and_task(task, plain | model | {"seed": seed}) for model in models for seed in settings["seed"]]
@@ -149,8 +148,10 @@ def outliers(run: Any = None, **parameters: Any) -> Outliers:
     says how many times the mean variance makes an outlier, and `rows` how many training rows are read."""
     given = parameters if run is None else {"run": run} | parameters
     settings, shared = split_settings(given, _SETTINGS, [*PARAMETERS, "config"])
-    if settings["run"] and (extra := sorted(given.keys() - {"run", "factor", "rows", "out"})):
+    if settings["run"] and (extra := sorted(given.keys() - {"run", "factor", "rows", "out", "trust_remote_code"})):
         raise InputError(f"{extra[0]} is for training new runs, but run names finished ones. Leave one of them out.")
+    trust = {name: shared[name] for name in ("config", "trust_remote_code") if name in shared}
+    settings["trust_remote_code"] = make_config(**trust).trust_remote_code
     usual = settings["run"][0] if len(settings["run"]) == 1 else find_settings().runs_folder() / "outliers"
     out, groups = Path(shared.pop("out", None) or usual).expanduser(), dict[tuple, list[Run]]()
     with quiet():
@@ -159,6 +160,6 @@ def outliers(run: Any = None, **parameters: Any) -> Outliers:
                 found
             )
         studies = [_study(runs, settings) for runs in groups.values()]
-    result = {"format": 1, "call": call_of("outliers", given), "factor": settings["factor"], "models": studies}
+    result = {"format": FORMAT, "call": call_of("outliers", given), "factor": settings["factor"], "models": studies}
     write_json(out / "outliers.json", result := result | {"environment": environment(detect_hardware())})
     return Outliers(out, result)

@@ -19,9 +19,11 @@ from ..data.roles import assign_roles, sample_rows
 from ..data.task import LABELLED_TEXTS, inputs_of
 from ..models.compact import compact_share
 from ..models.hardware import detect_hardware
+from ..models.source import FORMAT
 from ..report.page import Report
 from ..report.pruning import pruning_report
 from ..runs.entry import config_and_task
+from ..runs.kinship import BARE
 from ..runs.pipeline import run_task
 from ..runs.predictor import load
 from ..runs.record import Run, environment
@@ -76,7 +78,7 @@ def interleaved_speeds(runs: list[Run], inputs: list, rounds: int = 5) -> list[l
 
 
 def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, Any], out: Path) -> dict[str, Any]:
-    plain = {"quantize": (), "sparsity_curve": (), "predict_unlabelled": False} | shared
+    plain = BARE | shared
     config, task = config_and_task(name, plain)
     wanted, dense, cells = _cells(settings), run_task(config, task, out), {}
     for (method, sparsity), epochs in wanted.items():
@@ -111,6 +113,6 @@ def compare_pruning(**parameters: Any) -> Report:
         if (kind := config_and_task(name, shared)[1].objective) not in LABELLED_TEXTS:
             raise InputError(f"{name} is a task for {kind}. This study takes classification and regression.")
     tasks = [_on_task(name, lr, settings, shared, out) for name, lr in rates.items()]
-    result = {"format": 1, "call": call_of("compare_pruning", parameters), "settings": settings, "tasks": tasks}
+    result = {"format": FORMAT, "call": call_of("compare_pruning", parameters), "settings": settings, "tasks": tasks}
     write_json(out / "sparsity.json", result := result | {"environment": environment(detect_hardware())})
     return pruning_report(result, out / "sparsity.html")

@@ -24,8 +24,8 @@ from ..models.tokens import Tokens
 from ..report.page import Html
 from ..report.style import PALETTE, figure, side_by_side
 from ..runs.entry import config_and_task
+from ..runs.learning import start_model, training_job
 from ..runs.plan import make_plan
-from ..runs.variants import start_model, training_job
 from ..sparsity.schedules import Schedule
 from ..training.fit import make_trainer
 from ..training.plugin import Plugin

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..config.errors import InputError, listing
 from ..config.files import write_json
 from ..config.messages import quiet, say
@@ -20,14 +18,16 @@ from ..config.settings import find_settings
 from ..config.values import NOT_NEGATIVE, TEXT, choice, several, whole_number
 from ..data.roles import assign_roles
 from ..models.hardware import detect_hardware
+from ..models.source import FORMAT
 from ..models.tiny import TINY
 from ..objectives.intervals import mean_with_interval
 from ..report.page import Report
 from ..report.tiny import tiny_report
 from ..runs.entry import config_and_task
+from ..runs.kinship import BARE
 from ..runs.pipeline import run_task
 from ..runs.plan import make_plan
-from ..runs.record import Run, environment
+from ..runs.record import Run, environment, right_rows
 from .bag_of_words import bag_of_words
 from .settings import Settings, call_of, one_each, split_settings
 
@@ -46,8 +46,8 @@ _SETTINGS: Settings = {
 }
 
 
-def _right(run: Run, variant: str) -> np.ndarray:
-    return np.array([row["label"] == row["prediction"] for row in run.predictions(variant)], float)
+def _gain(run: Run, beside: Run) -> dict[str, Any]:
+    return mean_with_interval(right_rows(run, "int8") - right_rows(beside, "int8"))
 
 
 def _row(name: str, run: Run, beside: Run | None = None) -> dict[str, Any]:
@@ -55,8 +55,11 @@ def _row(name: str, run: Run, beside: Run | None = None) -> dict[str, Any]:
     training, variants = run.result["training"], {}
     for variant, found in run.result["variants"].items():
         variants[variant] = {key: found[key] for key in ("bytes", "memory")}
-        variants[variant]["accuracy"] = mean_with_interval(_right(run, variant))
-    gain = beside and mean_with_interval(_right(run, "int8") - _right(beside, "int8"))
+        variants[variant]["accuracy"] = {
+            "value": found["metrics"]["accuracy"],
+            "interval": found["intervals"]["accuracy"],
+        }
+    gain = beside and _gain(run, beside)
     row = {"name": name, "run": run.path.name, "variants": variants, "gain": gain}
     return row | {"epochs": run.result["config"]["epochs"], "seconds": training["seconds"]}
 
@@ -68,8 +71,7 @@ class _Study:
     out: Path
 
     def given(self, epochs: float = 0, **parameters: Any) -> dict[str, Any]:
-        plain = {"quantize": "int8", "sparsity_curve": (), "predict_unlabelled": False}
-        return plain | self.shared | parameters | {"epochs": epochs or None}
+        return BARE | {"quantize": "int8"} | self.shared | parameters | {"epochs": epochs or None}
 
     def run(self, task: str, **parameters: Any) -> Run:
         return run_task(*config_and_task(task, self.given(**parameters)), self.out)
@@ -100,7 +102,7 @@ class _Study:
         runs = {"distilled": taught, "pretrained": tuned, "the corpus's tokenizer alone": control}
         return {
             "rows": [_row("from scratch", scratch), *(_row(name, run, scratch) for name, run in runs.items())],
-            "from_weights": _row("", tuned, control)["gain"],
+            "from_weights": _gain(tuned, control),
         }
 
     def on_task(self, task: str, epochs: dict[str, float], teacher_epochs: float, pretrained: Run) -> dict[str, Any]:
@@ -130,7 +132,7 @@ def compare_tiny(**parameters: Any) -> Report:
         study.check()
     pretrained = study.run(settings["corpus"], **study.pretraining)
     tasks = [study.on_task(name, epochs, count, pretrained) for name, count in teacher_epochs.items()]
-    result = {"format": 1, "call": call_of("compare_tiny", parameters), "settings": settings, "tasks": tasks}
+    result = {"format": FORMAT, "call": call_of("compare_tiny", parameters), "settings": settings, "tasks": tasks}
     result |= {"pretrained": pretrained.result, "environment": environment(detect_hardware())}
     write_json(out / "tiny.json", result)
     return tiny_report(result, out / "tiny.html")

@@ -36,8 +36,8 @@ def _newest_first(root: Path) -> list[Path]:
     return sorted(root.glob("step-*[0-9]"), key=checkpoint_step, reverse=True)
 
 
-def drop_old_checkpoints(root: Path) -> None:
-    for folder in _newest_first(root)[2:]:
+def drop_old_checkpoints(root: Path, keep: int = 2) -> None:
+    for folder in _newest_first(root)[keep:]:
         remove(folder)
 
 
@@ -48,6 +48,6 @@ def last_good_checkpoint(root: Path) -> Path | None:
                 return folder
         except (InputError, OSError):
             pass
-        say(f"The checkpoint {folder} is damaged, so the work since the one before it is done again.")
+        say(f"The checkpoint {folder} is damaged, so the work since the one before it is done again.", warning=True)
         remove(folder)
     return None

@@ -17,6 +17,7 @@ from torch import nn
 
 from ..config.messages import say
 from ..config.parameters import Config
+from ..config.ranks import process_count
 from ..models.families import unwrap
 from ..models.hardware import Hardware
 from ..models.packing import Network
@@ -32,6 +33,7 @@ from .events import Events
 from .monitor import BestEpoch, Progress
 from .next_sentence import NextSentence
 from .overlap import Overlap
+from .parallel import from_writer, start_alike
 from .plugin import Plugin
 from .pruner import Pruner
 from .trainer import RaggedTrainer
@@ -110,6 +112,7 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
     "Train `job.model` in place, from its last checkpoint if it has one. Returns the run's record, and the masks."
     config, network = job.config, job.network()
     counts = parameter_counts(network)
+    start_alike(network)
     per_epoch, steps = step_counts(config, len(job.train.tokens))
     schedule, precision = _schedule(job, steps), job.hardware.precision(config.precision)
     pruner = Pruner(schedule) if schedule else None
@@ -144,6 +147,7 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
             per_epoch,
             schedule.reached if schedule else bool,
             events,
+            config.evaluations,
         )
         plugins: list[Plugin] = [progress, best, *([pruner] if pruner else [])]
         if job.lessons:
@@ -156,7 +160,7 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
             plugins.append(stack.enter_context(NextSentence(network).watching()))
         trainer = make_trainer(job, network, steps, checkpoints, plugins, (offset, scale))
 
-        checkpoint = last_good_checkpoint(checkpoints)
+        checkpoint = from_writer(lambda: last_good_checkpoint(checkpoints))
         resumed = checkpoint_step(checkpoint) if checkpoint else 0
         if checkpoint:
             say(f"Resuming from step {resumed:,}")
@@ -172,6 +176,7 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
     details = {
         "path": network.path,
         "precision": precision,
+        "processes": process_count(),
         "left_out": {reason: count for reason, count in job.train.left_out.items() if count},
         "history": progress.history,
         "evaluations": best.evaluations,

@@ -11,11 +11,13 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..config.messages import say
 from ..models.hardware import used_memory
 from ..objectives.metrics import LOSSES
+from .parallel import from_writer
 from .plugin import Plugin, load_weights, trained_weights
 
 # %% ../../nbs/api/training/monitor.ipynb #e1803e3a
@@ -33,8 +35,10 @@ class Progress(Plugin):
         self.seconds, self.examples, self.peak_bytes = 0.0, 0, 0
         self._began = self._said = 0.0
 
+    def on_batch(self, rows: int) -> None:
+        self.examples += rows
+
     def adjust_loss(self, losses: Tensor, outputs: Tensor, rows: Tensor, progress: float) -> Tensor:
-        self.examples += len(rows)
         self.peak_bytes = max(self.peak_bytes, used_memory(self.device))
         return losses
 
@@ -45,6 +49,8 @@ class Progress(Plugin):
         self.peak_bytes = max(self.peak_bytes, used_memory(self.device))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
         self.seconds += time.perf_counter() - self._began
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
@@ -87,15 +93,10 @@ class BestEpoch(Plugin):
         steps_per_epoch: int,
         eligible: Callable[[int], bool],
         emit: Callable[..., None] | None = None,
+        times: int = 0,
     ) -> None:
-        self.emit = emit or _unheard
-        self.model, self.score, self.metric, self.steps_per_epoch, self.eligible = (
-            model,
-            score,
-            metric,
-            steps_per_epoch,
-            eligible,
-        )
+        self.model, self.score, self.metric, self.emit = model, score, metric, emit or _unheard
+        self.steps_per_epoch, self.times, self.eligible = steps_per_epoch, times, eligible
         self.evaluations: list[dict[str, Any]] = []
         self.best: dict[str, Any] | None = None
         self.weights: dict[str, Tensor] = {}
@@ -105,16 +106,16 @@ class BestEpoch(Plugin):
         return 0 if self.metric in LOSSES else entry["metrics"][self.metric], -entry["metrics"]["loss"]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        step = state.global_step
-        due = step % self.steps_per_epoch == 0 or step == args.max_steps
+        step, last = state.global_step, args.max_steps
+        due = step % self.steps_per_epoch == 0 or step == last or step * self.times % last < self.times
         if due:
             entry = {"step": step, "epoch": state.epoch} | self.score()
             self.evaluations.append(entry)
-            self.emit("evaluation", **entry)
+            self.emit("evaluation", **entry, steps=last)
             if self.eligible(step) and (self.best is None or self._rank(entry) > self._rank(self.best)):
                 self.best, self.weights = entry, trained_weights(self.model)
             say(f"Epoch {state.epoch:.3g}: {self.metric} {entry['metrics'][self.metric]:.4f} on the rows for choosing")
-        if due or time.monotonic() - self._saved > CHECKPOINT_SECONDS:
+        if due or from_writer(lambda: time.monotonic() - self._saved > CHECKPOINT_SECONDS):
             control.should_save = control.should_log = True
             self._saved = time.monotonic()
 

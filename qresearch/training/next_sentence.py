@@ -6,35 +6,16 @@
 __all__ = ['NextSentence']
 
 # %% ../../nbs/api/training/next_sentence.ipynb #085688d0
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 from torch import Tensor, nn
 
 from ..models.families import unwrap
 from ..models.packing import Network
-from .plugin import Plugin
+from .probe import Probed
 
 # %% ../../nbs/api/training/next_sentence.ipynb #32662d92
-class NextSentence(Plugin):
+class NextSentence(Probed):
     def __init__(self, network: Network) -> None:
-        self.network, width = network, unwrap(network.model).config.hidden_size
-        self.probe = network.probe = nn.Linear(width, 1).to(network.device)  # To be trained and checkpointed with it.
-        self.batch: dict[str, Tensor] = {}
-        self.states: list[Tensor] = []
-
-    @contextmanager
-    def watching(self) -> Iterator["NextSentence"]:
-        def begin(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-            self.batch, self.states = kwargs, []
-
-        def record(body: nn.Module, args: tuple, output: Any) -> None:
-            self.states.append(output.last_hidden_state)
-
-        body = unwrap(self.network.model).base_model
-        with self.network.register_forward_pre_hook(begin, with_kwargs=True), body.register_forward_hook(record):
-            yield self
+        super().__init__(network, [unwrap(network.model).base_model])
 
     def adjust_loss(self, losses: Tensor, outputs: Tensor, rows: Tensor, progress: float) -> Tensor:
         "A row's loss is a sum over its masked tokens, so this one counts as often."

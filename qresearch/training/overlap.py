@@ -6,16 +6,12 @@
 __all__ = ['shared_tokens', 'Overlap']
 
 # %% ../../nbs/api/training/overlap.ipynb #c6e21004
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from ..models.families import blocks, unwrap
 from ..models.packing import Network
-from .plugin import Plugin
+from .probe import Probed
 
 # %% ../../nbs/api/training/overlap.ipynb #ee14946c
 def shared_tokens(input_ids: Tensor, lengths: Tensor, separator: int) -> Tensor:
@@ -28,41 +24,20 @@ def shared_tokens(input_ids: Tensor, lengths: Tensor, separator: int) -> Tensor:
     return torch.isin(keys + 1 - second, keys + second)
 
 # %% ../../nbs/api/training/overlap.ipynb #856912ee
-class Overlap(Plugin):
+class Overlap(Probed):
     def __init__(self, classifier: Network, separator: int, weight: float) -> None:
-        self.classifier, self.separator, self.weight = classifier, separator, weight
-        config, device = unwrap(classifier.model).config, next(classifier.parameters()).device
-        self.layer = max(0, 2 * config.num_hidden_layers // 3 - 1)
-        self.probe = classifier.probe = nn.Linear(config.hidden_size, 1).to(
-            device
-        )  # To be trained and checkpointed with it.
-        self.batch: dict[str, Tensor] = {}
-        self.states: list[Tensor] = []
-
-    @contextmanager
-    def watching(self) -> Iterator["Overlap"]:
-        def begin(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-            self.batch, self.states = kwargs, []
-
-        def record(block: nn.Module, args: tuple, output: Any) -> None:
-            self.states.append(output[0] if isinstance(output, tuple) else output)
-
-        with ExitStack() as stack:
-            stack.enter_context(self.classifier.register_forward_pre_hook(begin, with_kwargs=True))
-            for block in blocks(self.classifier.model):
-                stack.enter_context(block.register_forward_hook(record))
-            yield self
+        super().__init__(classifier, blocks(classifier.model))
+        self.separator, self.weight = separator, weight
+        self.layer = max(0, 2 * unwrap(classifier.model).config.num_hidden_layers // 3 - 1)
 
     def adjust_loss(self, losses: Tensor, outputs: Tensor, rows: Tensor, progress: float) -> Tensor:
         lengths, said = self.batch["lengths"], self.probe(self.states[self.layer].float())[..., 0]
         said = (
-            said[0]
-            if self.classifier.packed
-            else said[torch.arange(said.shape[1], device=said.device) < lengths[:, None]]
+            said[0] if self.network.packed else said[torch.arange(said.shape[1], device=said.device) < lengths[:, None]]
         )
         shared = shared_tokens(self.batch["input_ids"], lengths, self.separator).float()
         errors = nn.functional.binary_cross_entropy_with_logits(said, shared, reduction="none")
-        self.states = []
+        self.states.clear()
         return (
             losses
             + self.weight * torch.zeros_like(losses).index_add(0, torch.repeat_interleave(lengths), errors) / lengths

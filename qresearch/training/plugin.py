@@ -13,6 +13,9 @@ from transformers import TrainerCallback
 
 # %% ../../nbs/api/training/plugin.ipynb #d5228a56
 class Plugin(TrainerCallback):
+    def on_batch(self, rows: int) -> None:
+        "A batch of this many rows begins, counted over all processes."
+
     def adjust_loss(self, losses: Tensor, outputs: Tensor, rows: Tensor, progress: float) -> Tensor:
         "The losses of the training rows `rows`, when `progress`, from 0 to 1, of the run has passed."
         return losses

@@ -8,6 +8,7 @@ __all__ = ['derived_seed', 'EpochSampler', 'part_size', 'split_by_tokens', 'para
 # %% ../../nbs/api/training/trainer.ipynb #b4dd0686
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,18 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.utils.data import Sampler
+from torch.utils.data import DataLoader, Sampler
 from transformers import PrinterCallback, Trainer, TrainerState
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from ..config.errors import InputError
 from ..config.files import read_json, whole, write_json
+from ..config.ranks import is_writer, process_count, rank
 from ..models.families import head_names, unwrap
 from ..models.kernels import HoleCollector
 from ..models.tokens import Tokens
 from .checkpoints import drop_old_checkpoints, seal
+from .parallel import average_gradients, own_share
 from .plugin import Plugin, load_weights, trained_weights
 
 # %% ../../nbs/api/training/trainer.ipynb #bf6a743c
@@ -105,6 +108,12 @@ class RaggedTrainer(Trainer):
         self.steps_per_epoch = -(-len(tokens) // (args.train_batch_size * args.gradient_accumulation_steps))
         self._seeded_step, self._collect_holes = -1, HoleCollector()
         self.remove_callback(PrinterCallback)
+        if process_count() > 1:  # Mixed precision, but no DistributedDataParallel.
+            self.accelerator.prepare_model = partial(self.accelerator.prepare_model, evaluation_mode=True)
+
+    def get_train_dataloader(self) -> DataLoader:
+        sampler = self._get_train_sampler()
+        return DataLoader(self.train_dataset, self.args.train_batch_size, sampler=sampler, collate_fn=self._collate)
 
     def _epoch(self) -> int:
         return self.state.global_step // self.steps_per_epoch
@@ -114,14 +123,19 @@ class RaggedTrainer(Trainer):
 
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], num_items_in_batch: int = 0) -> Tensor:
         rows = inputs["rows"].cpu().numpy()
+        for plugin in self.plugins:
+            plugin.on_batch(len(rows))
+        rows = own_share(rows, self.tokens.lengths[rows])
         most = part_size(unwrap(self.model.model).config) if self.args.device.type == "cpu" else math.inf
         total = torch.zeros((), device=self.args.device)
-        for part in split_by_tokens(rows, self.tokens.lengths[rows], most):
+        for part in split_by_tokens(rows, self.tokens.lengths[rows], most) if len(rows) else ():
             batch = self.tokens.in_epoch(self._epoch()).batch(part) | {
                 "rows": torch.from_numpy(part),
                 "labels": self.targets[part],
             }
             total += super().training_step(model, batch, num_items_in_batch)
+        if self.accelerator.sync_gradients:
+            average_gradients(self.model)
         return total
 
     def _get_train_sampler(self, train_dataset: Any = None) -> EpochSampler:
@@ -141,7 +155,7 @@ class RaggedTrainer(Trainer):
         if step != self._seeded_step:
             self._seeded_step = step
             self._collect_holes()
-            torch.manual_seed(derived_seed(self.args.seed, step, 1))
+            torch.manual_seed(derived_seed(self.args.seed, step, 1 + rank()))
         rows, targets = batch.pop("rows"), batch.pop("labels")
         outputs = model(**batch)
         losses = self.row_loss(outputs, targets)
@@ -152,7 +166,7 @@ class RaggedTrainer(Trainer):
                 f"The loss is not finite at step {step + 1}. Lower lr (now {self.args.learning_rate:g}), lengthen "
                 "warmup, or use precision='fp32'."
             )
-        return losses.sum() / (num_items_in_batch or len(rows))
+        return losses.sum() * process_count() / (num_items_in_batch or len(rows))
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:
@@ -169,16 +183,19 @@ class RaggedTrainer(Trainer):
         return super().create_scheduler(num_training_steps, optimizer)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        root = Path(self.args.output_dir)
+        root, goes_on = Path(self.args.output_dir), self.state.global_step < self.args.max_steps
+        if not is_writer():
+            return
         with whole(root / f"step-{self.state.global_step}") as draft:
             draft.mkdir()
-            save_file(trained_weights(self.model), draft / "model.safetensors")
+            # After the last step only the best weights matter, and `BestEpoch` saves those.
+            save_file(trained_weights(self.model) if goes_on else {}, draft / "model.safetensors")
             if isinstance(self.model.model, PeftModel):  # For stock peft to open.
                 self.model.model.save_pretrained(draft, save_embedding_layers=False)
             for plugin in self.plugins:
                 save_file(plugin.tensors(), draft / f"{type(plugin).__name__}.safetensors")
                 write_json(draft / f"{type(plugin).__name__}.json", plugin.facts())
-            if self.state.global_step < self.args.max_steps:
+            if goes_on:
                 self._save_optimizer_and_scheduler(str(draft))
                 self._save_scaler(str(draft))
             self.state.save_to_json(str(draft / "trainer_state.json"))
