@@ -3,6 +3,7 @@
 Finished runs under runs/ are reused; delete them to measure again.
 """
 
+import base64
 import re
 import sys
 from pathlib import Path
@@ -122,6 +123,8 @@ def main(names: list[str]) -> None:
         pages = [Path(execute_report(notebook, call)).read_text(encoding="utf-8") for call in calls]
         write_text(target := FOLDER / f"{name}.html", one_page(pages))
         print(target)
+        if name == "shrink":  # Its first figure is the README's picture.
+            write_text(FOLDER / "shrink.svg", base64.b64decode(pages[0].split("base64,")[1].split('"')[0]).decode())
     print(index().save())
 
 

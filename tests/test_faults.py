@@ -20,7 +20,9 @@ from qresearch.models.hardware import Hardware
 from qresearch.training import trainer
 
 
-@pytest.mark.parametrize(("kind", "sign"), zip(KINDS, [signal.SIGINT, *[signal.SIGKILL] * 3], strict=True))
+@pytest.mark.parametrize(
+    ("kind", "sign"), [(kind, signal.SIGINT if kind == "dense" else signal.SIGKILL) for kind in KINDS]
+)
 def test_a_run_that_is_killed_at_a_random_moment_ends_with_the_same_files(quick, tmp_path, kind, sign):
     parameters = quick | KINDS[kind] | {"quantize": "nf4"}
     assert any(kill_and_resume(parameters, tmp_path, random.Random(kind), [sign] * 8)), "every kill came too late"

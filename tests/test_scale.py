@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -101,11 +102,10 @@ def test_local_workers_give_the_same_scores_and_nothing_trains_while_a_run_is_ti
 
 @pytest.fixture
 def cluster():
-    address = f"127.0.0.1:{(port := free_port())}"
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        patch.dict(os.environ, QUIET, RAY_ADDRESS=address),
-    ):
+    """On the loopback address, with a token of its own."""
+    settings = QUIET | {"RAY_ADDRESS": f"127.0.0.1:{(port := free_port())}", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, patch.dict(os.environ, settings):
         flags = f"--head --block --port {port} --node-ip-address 127.0.0.1 --num-cpus 1 --include-dashboard false"
         flags += f" --disable-usage-stats --object-store-memory 100000000 --temp-dir {folder}"
         command = [Path(sys.executable).with_name("ray"), "start", *flags.split()]

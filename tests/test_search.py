@@ -53,9 +53,11 @@ def test_an_interrupted_search_resumes_to_the_same_trials_and_can_be_extended(fi
 
 @pytest.mark.parametrize("kind", ["qa", "clm", "kg"])
 def test_other_objectives_are_searched_by_their_own_metric(kind, questions, corpus, ring, toys):
-    given = {"qa": questions, "clm": corpus | {"model": toys("llama", head="causal")}, "kg": ring | {"method": "lora"}}[
-        kind
-    ]
+    given = {
+        "qa": questions,
+        "clm": corpus | {"model": toys("llama", head="causal"), "objective": "clm"},
+        "kg": ring | {"method": "lora"},
+    }[kind]
     given = {name: value for name, value in given.items() if name != "lr"} | {"max_steps": 2, "limit": 16}
     search = qr.search(**given, space="lr=1e-3..1e-2", trials=2, evaluations=0)
     assert search.result["metric"] == {"qa": "f1", "clm": "perplexity", "kg": "mrr"}[kind]

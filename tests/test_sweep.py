@@ -93,7 +93,7 @@ def test_compare_finds_the_axes_of_existing_runs(swept, capsys):
 
 def test_pruning_in_training_uses_the_dense_cell_as_its_twin_and_leaves_no_model_behind(short):
     def models():
-        return sum(type(found) is not type and isinstance(found, PreTrainedModel) for found in gc.get_objects())
+        return sum(issubclass(type(found), PreTrainedModel) for found in gc.get_objects())
 
     gc.collect()
     before, alive = models(), []
@@ -105,6 +105,16 @@ def test_pruning_in_training_uses_the_dense_cell_as_its_twin_and_leaves_no_model
         )
     assert len(steps) == 3 * 8 and len(list(study.path.glob("*/result.json"))) == 3
     assert list(study.summary.variant) == ["baseline", "sparse", "dense", "sparse"] and alive == [before] * 3
+
+
+def test_named_configs_are_an_axis_too(short):
+    Path("settings.ini").write_text("[full]\nmax_steps = 1\n[lora]\nextends = full\nmethod = lora\n")
+    table = qr.sweep(**short, config="full,lora").table
+    assert list(zip(table.config, table.variant, strict=True)) == [
+        ("full", "dense"),
+        ("lora", "dense"),
+        ("lora", "adapter"),
+    ]
 
 
 def test_a_failed_cell_is_recorded_and_tried_again_while_the_rest_go_on(short):

@@ -7,6 +7,7 @@ __all__ = ['DEFAULT_MODEL', 'PARAMETERS', 'DATA_PARAMETERS', 'Config', 'check_na
 
 # %% ../../nbs/api/config/parameters.ipynb #4b012d43
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -200,10 +201,12 @@ def check_names(names: Iterable[str], known: Iterable[str]) -> None:
 
 
 def parse_value(name: str, value: Any) -> Any:
-    "`value` as parameter `name` holds it. `None` is the empty list for a list, and the default for the rest."
+    "`value` as parameter `name` holds it. `None` is the empty list where that is allowed, and else the default."
     default, kind = PARAMETERS[name].default, PARAMETERS[name].metadata["kind"]
     if value is None or (default is None and isinstance(value, str) and value.strip() in ("", "None")):
-        return () if isinstance(default, tuple) else default
+        with suppress(ValueError):
+            return kind.parse([]) if isinstance(default, tuple) else default
+        return default
     try:
         return kind.parse(value)
     except (ValueError, OverflowError):

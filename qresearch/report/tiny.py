@@ -27,11 +27,15 @@ def _name(task: Task) -> str:
     return task["data"]["name"]
 
 
+def _way(task: Task, name: str) -> dict[str, Any]:
+    return next(row for row in task["ways"]["rows"] if row["name"] == name)
+
+
 def _shipped(task: Task, student: str) -> dict[str, dict[str, Any]]:
     "The `accuracy` and `bytes` of each model as it would be deployed, by its name."
     found = {row["name"]: row["variants"]["int8"] for row in task["family"]}
-    for row in task["ways"]["rows"][1:3] if task["ways"] else ():
-        found[f"{student}, {row['name']}"] = row["variants"]["int8"]
+    for way in ("distilled", "pretrained") if task["ways"] else ():
+        found[f"{student}, {way}"] = _way(task, way)["variants"]["int8"]
     return found | {task["teacher"]["name"]: task["teacher"]["variants"]["int8"], _BAG: task["bag_of_words"]}
 
 
@@ -116,7 +120,7 @@ def _ways(task: Task) -> Html:
                 f"{row['seconds']:,.0f}",
             ]
         )
-    whole, weights = task["ways"]["rows"][2]["gain"], task["ways"]["from_weights"]
+    whole, weights = _way(task, "pretrained")["gain"], task["ways"]["from_weights"]
     gained = (
         f"On {_name(task)} pretraining changes the score by {points(whole['value'], True)} points "
         f"({span(whole['interval'], True)}). Against random weights with the same tokenizer, it is "

@@ -13,13 +13,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..config.axes import values_of
+from ..config.axes import config_names, values_of
 from ..config.errors import InputError
 from ..config.messages import quiet, say
 from ..config.named import spelled
 from ..config.parameters import DATA_PARAMETERS, Config
 from ..config.settings import make_config
-from ..data.catalog import SUITES
+from ..data.catalog import SUITES, task_name
 from ..data.task import Task
 from ..runs.entry import config_and_task
 from ..runs.folder import is_finished
@@ -55,7 +55,8 @@ def _plan(cell: Planned, task: Task, folder: Path) -> None:
 # %% ../../nbs/api/studies/grid.ipynb #8e541e55
 def _with_suites(names: list[str]) -> tuple[list[str], list[str]]:
     suites = [name.lower() for name in names if name.lower() in SUITES]
-    return list(dict.fromkeys(task for name in names for task in SUITES.get(name.lower(), [name]))), suites
+    tasks = (task for name in names for task in SUITES.get(name.lower(), [task_name(name) or name]))
+    return list(dict.fromkeys(tasks)), suites
 
 
 def _refuse_mistakes(cells: list[Planned], excused: set[str]) -> None:
@@ -71,24 +72,26 @@ def _refuse_mistakes(cells: list[Planned], excused: set[str]) -> None:
 def plan_grid(task: Any, parameters: dict[str, Any], folder: Path) -> tuple[list[Planned], list[str]]:
     "The cells, with the seeds of a setting together, and the suites that `task` names."
     named = task is None or isinstance(task, str | int | os.PathLike | list | tuple)
-    section, given = parameters.get("config"), ({"task": task} if named and task is not None else {}) | parameters
-    values, suites = {name: values_of(name, value) for name, value in given.items() if name != "config"}, list[str]()
-    if named:
-        values["task"], suites = _with_suites(values.get("task") or [make_config(section).task])
+    given = ({"task": task} if named and task is not None else {}) | parameters
+    values: dict[str, list[Any]] = {"config": config_names(given.pop("config", None))}
+    values |= {name: values_of(name, value) for name, value in given.items()}
+    suites: list[str] = []
+    if "task" in values:
+        values["task"], suites = _with_suites(values["task"])
     names = sorted(values, key=lambda name: (name != "task", name == "seed"))
 
     @cache
     def loaded(*where: Any) -> Task | str:
         found = dict(zip(DATA_PARAMETERS, where, strict=True))
         try:
-            return config_and_task(found.pop("task") if named else task, found | {"config": section})[1]
+            return config_and_task(found.pop("task") if named else task, found)[1]
         except InputError as error:
             return str(error)
 
     cells = []
     for combination in product(*(values[name] for name in names)):
         chosen = dict(zip(names, combination, strict=True))
-        config = make_config(section, **chosen, out=None)
+        config = make_config(**chosen, out=None)
         cells.append(cell := Planned({name: chosen[name] for name in names if len(values[name]) > 1}, config))
         try:
             if isinstance(found := loaded(*(getattr(config, name) for name in DATA_PARAMETERS)), str):

@@ -22,6 +22,7 @@ from ..training.arguments import step_counts
 
 # %% ../../nbs/api/studies/ladder.ipynb #87c57c2b
 STUDENTS = ("embbert-nano", "nano-embedder-conv", "embbert-tiny", "embbert")
+_PATIENCE = 3  # The last student has a second try, with this many times its epochs.
 SPARSITIES = (0.9, 0.8, 0.6, 0.4)
 _STUDENT_ROWS = 64_000  # With the altered copies.
 _CALL_COST = 300_000  # What a row costs in any model, counted in weights.
@@ -81,6 +82,9 @@ def ladder(baseline: Run, plan: Plan) -> list[Candidate]:
         copies = min(max(round(_STUDENT_ROWS / len(plan.roles.train or ())) - 1, 0), 20)
         taught = replace(common, teacher=(start,), augment=copies)
         found += [_candidate(name, replace(taught, model=name), task, _PACKAGINGS[1:]) for name in STUDENTS]
+        if not found[-1].obstacle and (epochs := make_plan(last := found[-1].config, task).config.epochs):
+            longer = replace(last, epochs=_PATIENCE * epochs)
+            found.append(_candidate(f"{last.model}, trained longer", longer, task, ({},)))
     recovery: dict[str, Any] = {"lr": 2 * default_lr(getattr(plan.source.config, "hidden_size", 768), "full")}
     recovery |= {name: getattr(plan.config, name) for name in ("batch_size", "accumulate", "precision")}
     recovery |= {name: value for name, value in (("teacher", start), ("distill_hidden", 1)) if name not in kind.refuses}

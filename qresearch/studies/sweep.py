@@ -9,6 +9,7 @@ __all__ = ['sweep']
 from pathlib import Path
 from typing import Any
 
+from ..config.axes import config_names
 from ..config.messages import say
 from ..config.parameters import PARAMETERS
 from ..config.settings import find_settings
@@ -80,7 +81,8 @@ def sweep(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Stud
     """A run for each combination of the parameters that are lists, and their table. It takes the parameters of `run`,
     and `workers` and `backend`. Finished runs under `out` are reused."""
     settings, given = split_settings(parameters, POOL, [*PARAMETERS, "config"])
-    folder = out_folder(given.pop("out", None)) or find_settings().runs_folder(given.get("config")) / "sweep"
+    runs = find_settings().runs_folder(config_names(given.get("config"))[0])
+    folder = out_folder(given.pop("out", None)) or runs / "sweep"
     listeners = checked_callbacks(callbacks)
     check_backend(settings["backend"])
     check_study_folder(folder, "sweep")

@@ -113,8 +113,11 @@ def _ray(workers: int, mark: Path) -> Iterator[Spread]:
     if ours := not ray.is_initialized():
         try:
             ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level="ERROR")
-        except ConnectionError as error:
-            raise InputError(f"Found no Ray cluster ({cause(error)}). Start one: `ray start --head`.") from None
+        except (ConnectionError, ray.exceptions.RayError) as error:
+            raise InputError(
+                f"Cannot join a Ray cluster ({cause(error)}). Start one with `ray get-auth-token --generate` and "
+                "`ray start --head`, or name one in RAY_ADDRESS."
+            ) from None
     cores = [int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     gpus = int(ray.cluster_resources().get("GPU", 0))
     workers = workers or gpus or len(cores) or 1
