@@ -23,10 +23,16 @@ def _against(models: list[dict[str, Any]], metric: str, key: str, unit: float, l
         for number, model in enumerate(models, 1):
             x, score, ends = model[key] / unit, model["score"]["value"], model["score"]["interval"]
             style = look(model["variant"]) | ({} if model["on_front"] else {"markerfacecolor": "white"})
+            if len(models) > 12 and not model["on_front"]:
+                axes.plot(x, factor(metric) * score, **style)
+                continue
             error_bars(axes, [x], [score], [ends or [score, score]], metric, linestyle="none", elinewidth=0.6, **style)
             axes.annotate(str(number), (x, factor(metric) * score), (5, 3), textcoords="offset points", fontsize=8)
         if bar is not None:
             axes.axhline(factor(metric) * bar, color="grey", linestyle=":", label="budget")
+        axes.legend(
+            loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=9, columnspacing=1, handletextpad=0.3
+        )
         low, high = min(values := [model[key] for model in models]), max(values)
         if high > 10 * low:
             axes.set_xscale("log")
@@ -38,7 +44,7 @@ def _against(models: list[dict[str, Any]], metric: str, key: str, unit: float, l
 
     front = ", ".join(str(number) for number, model in enumerate(models, 1) if model["on_front"])
     caption = f"Numbers are the table's rows. Filled marks are on the front of score, size and speed: {front}."
-    return figure(draw, caption, label, score_label(metric))
+    return figure(draw, caption, label, score_label(metric), height=3.7)
 
 
 def front_figures(models: list[dict[str, Any]], metric: str, bar: float | None = None) -> Html:

@@ -36,7 +36,7 @@ def shrink_verdict(result: Result) -> str:
         outcome = f"The winner met the budget on the rows for choosing, but misses {missed} on {data['reported_on']}"
     ours, theirs = (points(model["score"]["value"], metric=metric) for model in (winner, base))
     return (
-        f"{outcome}: {winner['candidate']} as {winner['variant']} is {base['bytes'] / winner['bytes']:,.1f} times "
+        f"{outcome}: {winner['candidate']} ({winner['variant']}) is {base['bytes'] / winner['bytes']:,.1f} times "
         f"smaller than the baseline and has {times(winner['speedup'])} its speed. On "
         f"{data['rows'][data['reported_on']]:,} {data['reported_on']} rows it scores {ours} {metric_name(metric)} "
         f"against {theirs}: {effect(winner['difference'], metric)}. {took}"
@@ -87,11 +87,12 @@ def _models(result: Result) -> Html:
     rows.append([f"{len(rows) + 1}. baseline", *_numbers(base, base, metric), ""])
     drop = budget["max_drop"]
     bar = None if drop is None else base["score"]["value"] + (drop if metric in LOSSES else -drop) / factor(metric)
-    lead = (
-        f"These scores are from the {result['data']['rows']['selection']:,} rows for choosing. A model had to "
-        f"keep max_drop with {budget['margin']:g} × the standard error of its difference to spare, and min_speedup "
-        f"with {5 * budget['margin']:g}%."
-    )
+    spare = {
+        f" A model had to keep max_drop with {budget['margin']:g} × its difference's standard error to spare.": drop,
+        f" It had to beat min_speedup by {5 * budget['margin']:g}%.": budget["min_speedup"],
+    }
+    lead = f"These scores are from the {result['data']['rows']['selection']:,} rows for choosing."
+    lead += "".join(rule for rule, limit in spare.items() if limit is not None)
     drawn = front_figures([*models, base | {"variant": "baseline", "on_front": False}], metric, bar)
     return join([tag("p", lead), drawn, table([*_header(metric), "budget"], rows)])
 

@@ -75,7 +75,7 @@ def speed(rows_a_second: float) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.{2 if ratio < 10 else 1}f}×"
+    return f"{ratio:,.{2 if ratio < 10 else 1}f}×"
 
 # %% ../../nbs/api/report/style.ipynb #9b1e6fd4
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
@@ -110,7 +110,7 @@ def figure(draw: Callable[[Axes], object], caption: str, x: str, y: str, height:
         axes = Figure(figsize=(5, height), layout="constrained").add_subplot(xlabel=x, ylabel=y)
         axes.spines[["top", "right"]].set_visible(False)
         draw(axes)
-        if axes.get_legend_handles_labels()[0]:
+        if axes.get_legend_handles_labels()[0] and not axes.get_legend():
             axes.legend(fontsize=9)
         root = axes.get_figure(root=True)
         assert root is not None

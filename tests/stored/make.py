@@ -14,6 +14,7 @@ import pandas as pd
 import qresearch as qr
 from qresearch.config.files import remove
 from qresearch.models.toys import save_toy
+from qresearch.studies.ladder import ladder
 
 TEXTS = ["good good", "the bad bad", "was the 7"]
 SHARED = {
@@ -44,7 +45,7 @@ def main(folder):
     os.chdir(folder)
     Path("settings.ini").write_text("[DEFAULT]\n")
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 16, "num_hidden_layers": 1}
-    save_toy(Path("toy"), max_position_embeddings=16, vocab_size=80, **sizes)
+    save_toy(Path("toy"), max_position_embeddings=16, vocab_size=200, **sizes)
     words = ["good", "bad"] * 20
     pd.DataFrame({"text": [f"{n} {word} {word}" for n, word in enumerate(words)], "label": words}).to_csv(
         "rows.csv", index=False
@@ -55,7 +56,7 @@ def main(folder):
     except KeyboardInterrupt:
         qr.sweep(**CALLS["sweep"], out="sweep")
     qr.search(**CALLS["search"], out="search")
-    with patch("qresearch.studies.shrink.ladder", lambda *given: qr.studies.ladder.ladder(*given)[:1]):
+    with patch("qresearch.studies.shrink.ladder", lambda *given: ladder(*given)[1:2]):
         qr.shrink(**CALLS["shrink"], out="shrink")
     outputs = {name: qr.load(run, name).outputs(TEXTS).tolist() for name in run.result["variants"]}
     Path("expected.json").write_text(json.dumps({"calls": CALLS, "texts": TEXTS, "outputs": outputs}, indent=1) + "\n")
