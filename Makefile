@@ -10,7 +10,7 @@ demo: $(READY)  ## Train on the bundled sample task, and print the path of the r
 
 test: $(READY)  ## Everything that CI runs
 	@$(MAKE) --no-print-directory -j2 lint notebooks
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 notebooks: $(READY)
 	$(BIN)/python tests/run_notebooks.py

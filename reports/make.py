@@ -33,16 +33,7 @@ REPORTS = {
     "shrink": Entry(
         "The smallest model within one point of MiniLM, on emotion and on SST-2",
         "shrink",
-        [{"task": "emotion", "max_drop": 1}, {"task": "sst2", "max_drop": 1, "epochs": 1, "minutes": 16}],
-    ),
-    "glue": Entry(
-        "Four GLUE tasks over three seeds: dense, pruned and int8, beside published figures",
-        "sweep",
-        [
-            {"task": "rte,mrpc,stsb,cola", "seed": "0,1,2", "sparsity": 0.5, "pruning": "sparsegpt", "epochs": 3}
-            | {"calibration_rows": 256}
-            | NO_EXTRAS
-        ],
+        [{"task": "emotion", "max_drop": 1}, {"task": "sst2", "max_drop": 1, "epochs": 1, "minutes": 15}],
     ),
     "benchmark": Entry(
         "Training and prediction speed, against stock transformers, peft and ONNX Runtime", "benchmark", [{}]

@@ -1,6 +1,8 @@
+import gc
 import os
 import random
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -38,10 +40,20 @@ def no_data_folder():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def timed_once():
-    """No test looks at a speed, so variants are timed over one pass."""
-    with patch.multiple("qresearch.runs.measure", PASSES=1, LONE_ROWS=3):
+def quick_measures():
+    """No test looks at a speed or at an interval's last digit. And the collector need not walk the libraries each run."""
+    import_module("qresearch.runs.pipeline")
+    gc.freeze()
+    with (
+        patch.multiple("qresearch.runs.measure", PASSES=1, LONE_ROWS=3),
+        patch("qresearch.objectives.intervals.RESAMPLES", 100),
+    ):
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """The files that start other processes go first, so that no worker is left with one of them at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_notebooks", "test_scale"))
 
 
 @pytest.fixture(scope="session")

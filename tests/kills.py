@@ -1,14 +1,15 @@
 """Kill runs at random moments, resume them, and compare with uninterrupted ones: `python tests/kills.py 20`."""
 
-import multiprocessing
+import gc
 import os
 import random
 import signal
 import sys
 import tempfile
 import time
-from functools import cache
 from pathlib import Path
+
+from forks import processes
 
 KINDS = {
     "dense": {},
@@ -18,17 +19,10 @@ KINDS = {
 }
 
 
-@cache
-def processes():
-    """They are forked from one that has imported torch, so that each starts at once."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["qresearch.runs.pipeline", "qresearch.studies.sweep"])
-    return context
-
-
 def _work(function, parameters, log):
     """Call `qr.<function>`, and note in `log` the folder and number of each step that is trained."""
     import qresearch as qr
+    from qresearch.objectives import intervals
     from qresearch.runs import measure
     from qresearch.training import monitor
     from qresearch.training.trainer import RaggedTrainer
@@ -39,7 +33,8 @@ def _work(function, parameters, log):
         return training_step(self, *arguments)
 
     training_step, RaggedTrainer.training_step = RaggedTrainer.training_step, noting
-    monitor.CHECKPOINT_SECONDS, measure.PASSES, measure.LONE_ROWS = 0.1, 1, 3
+    monitor.CHECKPOINT_SECONDS, measure.PASSES, measure.LONE_ROWS, intervals.RESAMPLES = 0.1, 1, 3, 50
+    gc.freeze()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stderr = open(f"{log}.stderr", "w")  # noqa: SIM115
     getattr(qr, function)(**parameters)

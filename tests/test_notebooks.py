@@ -6,10 +6,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import papermill
 import pytest
 from conftest import ROOT
+from forks import ForkedPython
 from helpers import write_lines
 
 import qresearch as qr
@@ -75,10 +77,13 @@ def test_the_benchmark_runs_every_contender(toys, reviews):
     small = {"rounds": 2, "steps": 1, "epochs": 1, "seeds": "0,1", "decoder": "none", "precision": "fp32"}
     talk = write_lines("talk.jsonl", [{"prompt": "?" * size, "completion": "yes"} for size in range(1, 31)])
     small |= {"chat_tasks": talk, "chat_model": toys("llama", head="causal")}
-    finished = through_papermill(
-        "benchmark.ipynb", model=toys(), score_model=toys(), tasks=reviews, score_tasks=reviews, **small
-    )
-    assert finished.returncode == 0, finished.stderr
+    small |= {"model": toys(), "score_model": toys(), "tasks": reviews, "score_tasks": reviews}
+    # A kernel would start thirteen interpreters, so the cells run here, where those can be forked.
+    namespace = {}
+    with patch("qresearch.studies.benchmark.subprocess", Mock(Popen=ForkedPython)):
+        for cell in json.loads((ROOT / "nbs/benchmark.ipynb").read_text())["cells"]:
+            exec("".join(cell["source"]) * (cell["cell_type"] == "code"), namespace)
+            namespace |= small if "parameters" in cell["metadata"].get("tags", ()) else {}
     result = json.loads(Path("runs/benchmark/benchmark.json").read_text())
     assert [len(found["speeds"]) for race in result["races"] for found in race["contenders"].values()] == [2] * 13
     training, _, prediction = (race["contenders"]["qresearch"]["flops_per_row"] for race in result["races"][:3])
@@ -97,7 +102,7 @@ def test_the_tour_runs(toys):
     ("study", "flags", "words"),
     [
         ("sweep", "--seed 0,1 --quantize none --sparsity-curve none --max_steps 2", "2 runs on reviews"),
-        ("search", "--space lr=1e-3..1e-2 --trials 2 --max-steps 2", "The best of 2 trials"),
+        ("search", "--space lr=1e-3..1e-2 --trials 2 --max-steps 1", "The best of 2 trials"),
         ("shrink", "--max-drop 1 --minutes 1e-6 --max-steps 2", "Nothing met the budget"),
     ],
 )

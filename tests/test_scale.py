@@ -18,6 +18,7 @@ import torch
 from helpers import counting_steps, interrupted_after, zeros
 
 import qresearch as qr
+from qresearch.studies import workers
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
@@ -98,6 +99,12 @@ def test_local_workers_give_the_same_scores_and_nothing_trains_while_a_run_is_ti
     assert all(
         end < began or ended < start for start, end in spans(study, True) for began, ended in spans(study, False)
     )
+
+
+def test_a_worker_that_dies_costs_its_own_job_alone():
+    with workers._local(1) as spread:
+        died, lived = spread(lambda code: os._exit(code) if code else os.getpid(), [(1,), (0,)])
+    assert "Its process died" in died.why and isinstance(lived, int) and lived != os.getpid()
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ def _against(models: list[dict[str, Any]], metric: str, key: str, unit: float, l
             axes.plot([], [], linestyle="none", label=variant, **look(variant))
         for number, model in enumerate(models, 1):
             x, score, ends = model[key] / unit, model["score"]["value"], model["score"]["interval"]
-            style = look(model["variant"]) | ({} if model["on_front"] else {"markerfacecolor": "white"})
+            style: dict[str, Any] = look(model["variant"]) | ({} if model["on_front"] else {"markerfacecolor": "white"})
             if len(models) > 12 and not model["on_front"]:
                 axes.plot(x, factor(metric) * score, **style)
                 continue

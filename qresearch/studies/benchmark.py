@@ -37,6 +37,7 @@ from ..objectives.token_loss import GENERATIVE_MODEL
 from ..quantization.blueprints import export_obstacle
 from ..report.benchmark import benchmark_report
 from ..report.page import Report
+from ..runs.kinship import BARE
 from ..runs.pipeline import run_task
 from ..runs.plan import Plan, make_plan
 from ..runs.record import environment
@@ -134,8 +135,7 @@ _SETTINGS: dict[str, tuple[Any, Any]] = {
 
 
 def _plan(parameters: dict[str, Any], **more: Any) -> Plan:
-    plain: dict[str, Any] = {"batch_size": 32, "max_length": 128, "overlap_loss": 0}
-    plain |= {"quantize": (), "sparsity_curve": (), "predict_unlabelled": False}
+    plain: dict[str, Any] = {"batch_size": 32, "max_length": 128, "overlap_loss": 0} | BARE
     config = make_config(**(plain | parameters | more))
     task = task_for(config)
     if task.objective not in (*LABELLED_TEXTS, config.objective):

@@ -160,7 +160,7 @@ def search(task: Any = None, *, space: Any = None, name: str | None = None, **pa
     with study_folder(folder, "search"):
         write_study(folder, "search", earlier | {"key": key})
         _run_trials(trials, count, first, where)
-        found = _findings(trials, plan) | {"call": call, "key": key, "name": name, "space": stated}
+        found: dict[str, Any] = _findings(trials, plan) | {"call": call, "key": key, "name": name, "space": stated}
         section = shared | section_of(found["trials"][found["best"]]["values"], settings)
         check_section_free(name, settings := find_settings(), ours)  # The file may have changed meanwhile.
         found = write_study(folder, "search", found | {"section": section, "first_is_given": bool(first)})

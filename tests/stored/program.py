@@ -43,7 +43,7 @@ assert small.best.bytes < small.baseline.bytes and qr.load(small.best.path, smal
 assert qr.run(**small.config).result["variants"][small.best.variant]["bytes"] > 0
 
 assert qr.outliers("run", rows=16, out="outliers").report().save().is_file()
-assert qr.range_test(task="rows.csv", model="toy", steps=8).suggested > 0
+assert qr.range_test(task="rows.csv", model="toy", steps=10).suggested > 0
 
 # These take minutes, and have tests of their own. Here each must still know its parameters, and so reach the task.
 for function, parameters in [
