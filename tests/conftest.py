@@ -41,7 +41,7 @@ def no_data_folder():
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_measures():
-    """No test looks at a speed or at an interval's last digit. And the collector need not walk the libraries each run."""
+    """No test looks at a speed or an interval's last digit. Nor need the collector walk the libraries each run."""
     import_module("qresearch.runs.pipeline")
     gc.freeze()
     with (
