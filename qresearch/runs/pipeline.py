@@ -101,9 +101,8 @@ def _execute(plan: Plan, runs: Path) -> Run:
         return from_writer(lambda: open_run(folder))
     with _working_in(folder, plan) as events:
         baseline = _twin(plan, runs, folder) if compares_with_twin(plan) else plan.baseline
-        trained = [
-            _train(plan, runs, folder, events)
-        ]  # Handed on, so that it is freed before the quantizers load theirs.
+        # Popped from a list, so that nothing here holds the model while the quantizers load theirs.
+        trained = [_train(plan, runs, folder, events)]
         result = from_writer(lambda: _finish(plan, save_variants(plan, trained.pop(), folder), baseline, folder))
         if events:
             measured = {

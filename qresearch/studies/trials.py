@@ -94,7 +94,7 @@ class Trials:
         return found["metrics"][self.metric]
 
     def try_one(self, place: int) -> None:
-        "A trial's run is deleted when it ends, however it ends."
+        "The trial's run is deleted, unless it is interrupted."
         study = self._study(place)
         trial = study.ask()
         values = {name: dimension.suggest(trial, name) for name, dimension in self.space.items()}

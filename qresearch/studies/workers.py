@@ -23,6 +23,7 @@ import torch
 from joblib.externals import loky
 
 from ..config.errors import InputError, cause, without_secrets
+from ..config.files import DiskFullError
 from ..config.values import choice, whole_number
 from ..models.hardware import limit_threads
 from ..models.kernels import release_memory
@@ -41,6 +42,8 @@ def attempt(work: Callable[..., Any], *arguments: Any) -> Any:
     "What `work` returns, or a `Failure`. The memory that it took is handed back."
     try:
         outcome = work(*arguments)
+    except DiskFullError:
+        raise  # No fault of this job's, and the next would fare no better.
     except InputError as error:
         outcome = Failure(without_secrets(str(error)))
     except Exception as error:  # Whatever a library may raise.
