@@ -9,6 +9,7 @@ __all__ = ['spelled', 'section_of', 'check_section_free', 'save_section']
 import codecs
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -62,3 +63,5 @@ def save_section(name: str, section: dict[str, str], settings: Settings) -> None
         text = (text.rstrip() + 2 * newline if text.strip() else "") + written
     with whole(file) as draft:
         draft.write_bytes(text.encode(encoding))
+        if file.is_file():
+            shutil.copymode(file, draft)

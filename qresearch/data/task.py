@@ -115,6 +115,11 @@ class Task:
         "Changes with any text or label, and not with the file's format or place."
         return digest({name: split._fingerprint for name, split in self.splits.items()} | self.graph)
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        "What stands for it in a run's config: its `origin`, or for rows from memory a name that changes with them."
+        return self.origin or {"task": f"{self.name}-{self.fingerprint}"}
+
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name} {len(split):,}" for name, split in self.splits.items())
         return "\n".join([f"Task {self.name}: {self.objective} from {self.source} ({sizes})", *self.notes])

@@ -24,7 +24,7 @@ def config_and_task(task: Any, parameters: dict[str, Any]) -> tuple[Config, "Tas
     from qresearch.data.sources import task_for
 
     loaded = task_for(config, None if named else task)
-    return replace(config, **(loaded.origin or {"task": f"{loaded.name}-{loaded.fingerprint}"})), loaded
+    return replace(config, **loaded.parameters), loaded
 
 
 def run(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> "Run":

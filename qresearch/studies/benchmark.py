@@ -145,8 +145,8 @@ def _plan(parameters: dict[str, Any], **more: Any) -> Plan:
     return make_plan(replace(config, out=None), task)
 
 
-def _works(plan: Plan, folder: Path) -> list[str]:
-    "The races that `plan` can enter. Their files are made in `folder`."
+def _prepare_races(plan: Plan, folder: Path) -> list[str]:
+    "Make in `folder` the files for the races that `plan` can enter, and name those races."
     if plan.task.objective == "chat":
         return [CHAT_WORK]
     skeleton = plan.source.skeleton()
@@ -158,7 +158,7 @@ def _works(plan: Plan, folder: Path) -> list[str]:
 def _races(plan: Plan, settings: dict[str, Any]) -> list[dict[str, Any]]:
     found = []
     with tempfile.TemporaryDirectory() as folder:
-        for work in _works(plan, Path(folder)):
+        for work in _prepare_races(plan, Path(folder)):
             say(f"Timing {work} of {plan.config.model} on {plan.task.name}")
             precision = "fp32" if "prediction" in work else plan.hardware.precision(plan.config.precision)
             about: dict[str, Any] = {"work": work, "task": plan.task.name, "model": Path(plan.source.location).name}

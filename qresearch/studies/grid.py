@@ -44,7 +44,7 @@ class Planned:
 
 def _plan(cell: Planned, task: Task, folder: Path) -> None:
     cell.task = task
-    cell.config = replace(cell.config, **(task.origin or {"task": f"{task.name}-{task.fingerprint}"}))
+    cell.config = replace(cell.config, **task.parameters)
     plan = make_plan(cell.config, task)
     if not is_finished(folder_of(plan, folder), identity_of(plan)) and plan.config.method != "none":
         cell.training, cell.starts_from_twin = training_key(plan), starts_from_twin(plan)
