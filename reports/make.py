@@ -33,7 +33,7 @@ REPORTS = {
     "shrink": Entry(
         "The smallest model within one point of MiniLM, on emotion and on SST-2",
         "shrink",
-        [{"task": "emotion", "max_drop": 1}, {"task": "sst2", "max_drop": 1, "epochs": 1, "minutes": 20}],
+        [{"task": "emotion", "max_drop": 1}, {"task": "sst2", "max_drop": 1, "epochs": 1, "minutes": 35}],
     ),
     "benchmark": Entry(
         "Training and prediction speed, against stock transformers, peft and ONNX Runtime", "benchmark", [{}]
