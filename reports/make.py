@@ -35,6 +35,15 @@ REPORTS = {
         "shrink",
         [{"task": "emotion", "max_drop": 1}, {"task": "sst2", "max_drop": 1, "epochs": 1, "minutes": 35}],
     ),
+    "glue": Entry(
+        "Four GLUE tasks over three seeds: dense, pruned and int8, beside published figures",
+        "sweep",
+        [
+            {"task": "rte,mrpc,stsb,cola", "seed": "0,1,2", "epochs": 2, "workers": 2}
+            | {"sparsity": 0.5, "pruning": "sparsegpt", "calibration_rows": 256}
+            | NO_EXTRAS
+        ],
+    ),
     "benchmark": Entry(
         "Training and prediction speed, against stock transformers, peft and ONNX Runtime", "benchmark", [{}]
     ),
