@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# pip is told to compile nothing, so Python must keep what it compiles: else each process compiles torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test notebooks lab export lint reports
 
