@@ -39,7 +39,7 @@ REPORTS = {
         "Four GLUE tasks over three seeds: dense, pruned and int8, beside published figures",
         "sweep",
         [
-            {"task": "rte,mrpc,stsb,cola", "seed": "0,1,2", "epochs": 2, "workers": 2}
+            {"task": "rte,mrpc,stsb,cola", "seed": "0,1,2", "epochs": 1, "workers": 2}
             | {"sparsity": 0.5, "pruning": "sparsegpt", "calibration_rows": 256}
             | NO_EXTRAS
         ],
