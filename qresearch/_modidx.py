@@ -1475,6 +1475,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'qresearch/report/style.py')},
             'qresearch.report.sweep': { 'qresearch.report.sweep._answer': ('report/sweep.html#_answer', 'qresearch/report/sweep.py'),
                                         'qresearch.report.sweep._by_task': ('report/sweep.html#_by_task', 'qresearch/report/sweep.py'),
+                                        'qresearch.report.sweep._cautions': ('report/sweep.html#_cautions', 'qresearch/report/sweep.py'),
                                         'qresearch.report.sweep._estimate': ('report/sweep.html#_estimate', 'qresearch/report/sweep.py'),
                                         'qresearch.report.sweep._name': ('report/sweep.html#_name', 'qresearch/report/sweep.py'),
                                         'qresearch.report.sweep._numbers': ('report/sweep.html#_numbers', 'qresearch/report/sweep.py'),

@@ -6,6 +6,7 @@
 __all__ = ['Result', 'Line', 'summary_cells', 'sweep_report']
 
 # %% ../../nbs/api/report/sweep.ipynb #a6833cf0
+import math
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -77,6 +78,20 @@ def _table(lines: list[Line]) -> Html:
     return table(header[:width], [row[:width] for row in rows])
 
 
+def _cautions(lines: list[Line]) -> list[str]:
+    "What a reader of the tables could get wrong."
+    variants = {line["variant"] for line in lines}
+    intervals = [found["interval"] for line in lines for found in (line["score"], line["difference"]) if found]
+    cautions = {
+        "In a run that has a sparse model, the quantized ones are made from it.": "sparse" in variants
+        and bool(variants - {"sparse", "dense", "adapter", "trimmed"}),
+        "An interval without width says that the few values behind it agreed, not that there is no noise.": any(
+            ends and math.isclose(*ends) for ends in intervals
+        ),
+    }
+    return [caution for caution, applies in cautions.items() if applies]
+
+# %% ../../nbs/api/report/sweep.ipynb #10adfe33
 def _answer(result: Result) -> Html:
     method = (
         "With several seeds, a score is their mean with Student's interval, and a difference is paired by seed; these "
@@ -92,7 +107,9 @@ def _answer(result: Result) -> Html:
         without = f" It leaves out {', '.join(lines[0]['missing'])}, which did not run." * bool(lines[0]["missing"])
         lead = f"The average for {suite} is the mean of {len(lines[0]['tasks'])} tasks' headline metrics.{without}"
         parts += [tag("p", lead, class_="verdict"), _table(lines)]
-    return join([*parts, tag("p", method, class_="note"), bullets(list(dict.fromkeys(notes)))])
+    return join(
+        [*parts, tag("p", method, class_="note"), bullets([*_cautions(result["lines"]), *dict.fromkeys(notes)])]
+    )
 
 # %% ../../nbs/api/report/sweep.ipynb #97643691
 _PUBLISHED = {
