@@ -6,10 +6,12 @@ Finished runs under runs/ are reused; delete them to measure again.
 import base64
 import re
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from qresearch.cli.notebooks import execute_report
+import papermill
+
 from qresearch.config.errors import suggestion
 from qresearch.config.files import write_text
 from qresearch.report.page import Report, table, tag
@@ -96,6 +98,15 @@ REPORTS = {
 }
 
 
+def rendered(notebook: str, call: dict[str, object]) -> str:
+    """The page whose path the notebook's last cell prints."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source = FOLDER.parent / "nbs" / f"{notebook}.ipynb"
+        executed = papermill.execute_notebook(source, Path(scratch, source.name), call, progress_bar=False)
+    printed = "".join(output["text"] for output in executed.cells[-1].outputs if output.get("name") == "stdout")
+    return Path(printed.strip()).read_text(encoding="utf-8")
+
+
 def one_page(pages: list[str]) -> str:
     """Links to the runs' own reports become text, since the runs are not in this folder."""
     later = "".join(page.partition("</style>")[2].partition("</body>")[0] for page in pages[1:])
@@ -117,7 +128,7 @@ def main(names: list[str]) -> None:
         sys.exit(f"There is no report {name!r}. {suggestion(name, REPORTS)}")
     for name in (name for name in names or REPORTS if name != "index"):
         _, notebook, calls = REPORTS[name]
-        pages = [Path(execute_report(notebook, call)).read_text(encoding="utf-8") for call in calls]
+        pages = [rendered(notebook, call) for call in calls]
         write_text(target := FOLDER / f"{name}.html", one_page(pages))
         print(target)
         if name == "shrink":  # Its first figure is the README's picture.

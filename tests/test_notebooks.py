@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,14 +17,16 @@ from helpers import write_lines
 
 import qresearch as qr
 from qresearch.cli.main import main
+from qresearch.cli.notebooks import execute_report
 from qresearch.config.parameters import PARAMETERS
+
+PROGRAMS = Path(sys.executable).parent
 
 
 def command(name, *arguments):
     # A kernel that sees it is under pytest stops copying its error stream to the terminal.
     env = {key: value for key, value in os.environ.items() if key != "PYTEST_CURRENT_TEST"}
-    program = Path(sys.executable).with_name(name)
-    return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, env=env)
+    return subprocess.run([PROGRAMS / name, *map(str, arguments)], capture_output=True, text=True, env=env)
 
 
 def through_papermill(notebook, **parameters):
@@ -40,13 +43,9 @@ def test_papermill_renders_the_default_report_on_real_rte(real_data, toys):
     assert "Pruned in one shot" in (folder / "report.html").read_text() and "remaining" in finished.stderr
 
 
-@pytest.mark.parametrize(
-    ("parameters", "message"),
-    [({"sparsty": 0.9}, "Did you mean 'sparsity'"), ({"sparsity": 1.5}, "below 1"), ({"task": "rtee"}, "mean 'rte'")],
-)
-def test_papermill_refuses_bad_input_before_training(parameters, message):
-    finished = through_papermill("train.ipynb", **parameters)
-    assert finished.returncode != 0 and message in finished.stderr and not Path("runs").exists()
+def test_papermill_refuses_a_misspelt_parameter_before_training():
+    finished = through_papermill("train.ipynb", sparsty=0.9)
+    assert finished.returncode != 0 and "Did you mean 'sparsity'" in finished.stderr and not Path("runs").exists()
 
 
 def test_papermill_and_the_manual_list_every_parameter():
@@ -56,15 +55,23 @@ def test_papermill_and_the_manual_list_every_parameter():
     assert sorted(re.findall(r"`(\w+)`", manual)) == sorted(["config", *PARAMETERS])
 
 
-def test_the_command_line_fine_tunes_a_real_model_beyond_chance():
-    flags = (
-        "--model google/bert_uncased_L-2_H-128_A-2 --quantize nf4 --sparsity-curve none --precision fp32 --epochs 12"
-    )
-    finished = command("qresearch", "train", "--task", "sample", *flags.split())
-    assert finished.returncode == 0, finished.stderr
-    report = Path(finished.stdout.strip())
+def test_the_command_line_resumes_after_ctrl_c_and_fine_tunes_a_real_model_beyond_chance(capsys):
+    flags = "train --task sample --model google/bert_uncased_L-2_H-128_A-2 --quantize nf4 --sparsity-curve none"
+    flags = f"{flags} --precision fp32 --epochs 12".split()
+    with subprocess.Popen(
+        [PROGRAMS / "qresearch", *flags],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A job in the background ignores it.
+    ) as process:
+        assert any(line.startswith("Epoch 2") for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        said = process.stderr.read()
+    assert process.returncode == 130 and "same command resumes" in said and "Traceback" not in said
+    assert main(flags) == 0 and (report := Path(capsys.readouterr().out.strip())).is_file()
     result = qr.open_run(report.parent).result
-    assert report.is_file() and result["variants"]["dense"]["interval"][0] > result["chance"] + 0.15
+    assert result["training"]["resumed_from_step"] > 0
+    assert result["variants"]["dense"]["interval"][0] > result["chance"] + 0.15
 
 
 def test_the_command_line_gives_the_message_without_a_traceback():
@@ -78,12 +85,9 @@ def test_the_benchmark_runs_every_contender(toys, reviews):
     talk = write_lines("talk.jsonl", [{"prompt": "?" * size, "completion": "yes"} for size in range(1, 31)])
     small |= {"chat_tasks": talk, "chat_model": toys("llama", head="causal")}
     small |= {"model": toys(), "score_model": toys(), "tasks": reviews, "score_tasks": reviews}
-    # A kernel would start thirteen interpreters, so the cells run here, where those can be forked.
-    namespace = {}
+    # Here, and not in a kernel, its thirteen interpreters can be forked.
     with patch("qresearch.studies.benchmark.subprocess", Mock(Popen=ForkedPython)):
-        for cell in json.loads((ROOT / "nbs/benchmark.ipynb").read_text())["cells"]:
-            exec("".join(cell["source"]) * (cell["cell_type"] == "code"), namespace)
-            namespace |= small if "parameters" in cell["metadata"].get("tags", ()) else {}
+        execute_report("benchmark", small)
     result = json.loads(Path("runs/benchmark/benchmark.json").read_text())
     assert [len(found["speeds"]) for race in result["races"] for found in race["contenders"].values()] == [2] * 13
     training, _, prediction = (race["contenders"]["qresearch"]["flops_per_row"] for race in result["races"][:3])

@@ -5,14 +5,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pandas as pd
-import papermill
 import pytest
 import torch
-from conftest import ROOT
 from transformers import AutoModel
 
 import qresearch as qr
 from qresearch.cli.main import main
+from qresearch.cli.notebooks import execute_report
 from qresearch.models.toys import save_toy
 from qresearch.training.trainer import RaggedTrainer
 
@@ -20,7 +19,7 @@ from qresearch.training.trainer import RaggedTrainer
 def test_pruning_methods_are_compared_from_one_dense_run(toys, reviews):
     small = {"tasks": str(reviews), "model": toys(), "methods": "gradual,wanda,structured", "precision": "fp32"}
     small |= {"sparsities": "0.9", "structured_sparsities": "0.5", "epochs": 0.4, "calibration_rows": 16}
-    papermill.execute_notebook(ROOT / "nbs/sparsity.ipynb", "out.ipynb", small, progress_bar=False)
+    execute_report("sparsity", small)
     (task,) = json.loads(Path("runs/sparsity/sparsity.json").read_text())["tasks"]
     assert len(list(Path("runs/sparsity").glob("*/result.json"))) == 4
     assert [(cell["method"], cell["steps"] > 0) for cell in task["cells"]] == [

@@ -101,17 +101,17 @@ def _joined(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _outliers(run: Sequence[str] = (), **flags: Any) -> None:
-    print(execute_report("outliers", _joined(flags) | ({"run": list(run)} if run else {})))
+    execute_report("outliers", _joined(flags) | ({"run": list(run)} if run else {}))
 
 
 def _train(**flags: Any) -> None:
     parameters = _joined(flags)
-    make_config(**parameters)  # Refuses a wrong value before a kernel is started.
-    print(execute_report("train", parameters))
+    make_config(**parameters)  # Refuses a wrong value before torch is imported.
+    execute_report("train", parameters)
 
 
 def _study(command: str, /, **flags: Any) -> None:
-    print(execute_report(command, _joined(flags)))
+    execute_report(command, _joined(flags))
 
 
 def _compare(**flags: Any) -> None:

@@ -6,37 +6,19 @@
 __all__ = ['execute_report']
 
 # %% ../../nbs/api/cli/notebooks.ipynb #2f0327b1
-import logging
-import tempfile
-from importlib.resources import as_file, files
-from pathlib import Path
+import json
+import sys
+from contextlib import nullcontext, redirect_stdout
+from importlib.resources import files
 from typing import Any
 
-from ..config.errors import InputError
-
 # %% ../../nbs/api/cli/notebooks.ipynb #b8a32f05
-def execute_report(name: str, parameters: dict[str, Any]) -> str:
-    "Execute the notebook `name`, and return what its last cell printed."
-    import papermill
-    import zmq
-    from traitlets.config import Config
-
-    encrypted = Config(KernelManager={"transport_encryption": "auto" if zmq.has("curve") else "disabled"})
-    logging.getLogger("papermill").setLevel(logging.ERROR)  # It warns of parameters that the cell does not list.
-    with as_file(files("qresearch.notebooks") / f"{name}.ipynb") as source, tempfile.TemporaryDirectory() as scratch:
-        try:
-            executed = papermill.execute_notebook(
-                source,
-                Path(scratch, source.name),
-                parameters,
-                progress_bar=False,
-                request_save_on_cell_execute=False,
-                config=encrypted,
-            )
-        except papermill.PapermillExecutionError as error:
-            if error.traceback == [f"InputError: {error.evalue}"]:  # As it and its subclasses show themselves.
-                raise InputError(error.evalue) from None
-            raise
-    return "".join(
-        output.get("text", "") for output in executed.cells[-1].outputs if output.get("name") == "stdout"
-    ).strip()
+def execute_report(name: str, parameters: dict[str, Any]) -> None:
+    "Execute the notebook `name`. Only what its last cell prints goes to standard output."
+    cells = json.loads((files("qresearch.notebooks") / f"{name}.ipynb").read_bytes())["cells"]
+    variables: dict[str, Any] = {}
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        with nullcontext() if cell is cells[-1] else redirect_stdout(sys.stderr):
+            exec(compile("".join(cell["source"]), f"<{name}.ipynb>", "exec"), variables)
+        if "parameters" in cell["metadata"].get("tags", ()):
+            variables |= parameters
