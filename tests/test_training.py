@@ -1,5 +1,6 @@
 """What the trainer promises: the same weights, however the work is cut up."""
 
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -95,6 +96,27 @@ def test_precision_can_be_overridden_and_is_recorded(quick):
     assert [run.result["training"]["precision"] for run in runs] == ["bf16", "fp32"]
     difference = np.abs(qr.load(runs[0]).outputs(TEXTS) - qr.load(runs[1]).outputs(TEXTS)).max()
     assert 0 < difference < 0.3
+
+
+@pytest.mark.parametrize("setting", ["MIXED_PRECISION=bf16", "DYNAMO_BACKEND=INDUCTOR", "USE_FSDP=true"])
+def test_an_accelerate_config_that_would_override_the_run_is_refused(quick, monkeypatch, setting):
+    monkeypatch.setenv(*f"ACCELERATE_{setting}".split("="))
+    with pytest.raises(qr.InputError, match=setting):
+        qr.run(**quick)
+    assert not Path("runs").exists()
+
+
+def test_a_compiled_run_trains_through_traced_graphs_to_the_same_answers(quick, toys):
+    def noting(graph, inputs):  # In place of Inductor, which takes minutes.
+        graphs.append(graph)
+        return graph.forward
+
+    graphs, toy = [], toys(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    shared = quick | {"model": toy, "max_steps": 4, "packing": False}
+    with torch.compiler.set_stance(force_backend=noting):
+        compiled = qr.run(**shared, compile=True)
+    assert any("scaled_dot_product_attention" in graph.code for graph in graphs)
+    np.testing.assert_allclose(qr.load(compiled).outputs(TEXTS), qr.load(qr.run(**shared)).outputs(TEXTS), atol=1e-4)
 
 
 def test_progress_tells_the_time_remaining_and_the_parameters(quick, caplog):

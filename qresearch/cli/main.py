@@ -133,7 +133,7 @@ def _tasks(data: str | None = None) -> None:
     from qresearch.data.sources import locate_tasks
 
     for name, place in locate_tasks(data).items():
-        print(f"{name:<8} {place}")
+        print(f"{name:<13} {place}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -56,6 +56,11 @@ def find_local(named: NamedTask, data: str | None) -> tuple[Path, dict[str, list
     return None
 
 
+def _advice(named: NamedTask) -> str:
+    usual = f"Put its files in {named.folders[0]}/ under a folder, and name that with data=... or QRESEARCH_DATA."
+    return named.advice or usual
+
+
 def locate_tasks(data: str | None = None) -> dict[str, str]:
     "Where each named task would be read from."
     places = {}
@@ -66,7 +71,7 @@ def locate_tasks(data: str | None = None) -> dict[str, str]:
             places[name] = f"{local[0]} ({', '.join(local[1])}{'; a subset' if _is_subset(named, local[1]) else ''})"
         else:
             places[name] = (
-                f"the Hugging Face Hub: {_hub_name(named.hub)}" if named.hub else f"not found. {named.advice}"
+                f"the Hugging Face Hub: {_hub_name(named.hub)}" if named.hub else f"not found. {_advice(named)}"
             )
     return places
 
@@ -142,12 +147,8 @@ def _named_task(name: str, config: Config) -> Task:
             }
     else:
         tried = [f"{root / named.folders[0]} ({origin})" for origin, root in data_folders(config.data).items()]
-        advice = (
-            named.advice
-            or f"Put its files in {named.folders[0]}/ under a folder, and name that with data=... or QRESEARCH_DATA."
-        )
         places = "; ".join([*tried, *(["{hub}"] if named.hub else [])]) or "nothing, as no data folder is set"
-        failure = f"No data for the task {name!r}. Tried {places}. {advice}"
+        failure = f"No data for the task {name!r}. Tried {places}. {_advice(named)}"
         if named.hub is None:
             raise InputError(failure)
         source, parts = _hub_name(named.hub), _hub_parts(named.hub, failure)

@@ -130,6 +130,7 @@ class Network(nn.Module):
         self.train(was_training)
         return found
 
+    @torch.compiler.disable  # Its shapes come from the values of `lengths`.
     def inputs(self, lengths: Tensor, tokens: dict[str, Tensor]) -> dict[str, Any]:
         "The stock model's arguments: one packed row with its layout, or padded rows with their mask."
         config = unwrap(self.model).config

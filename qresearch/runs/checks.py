@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.errors import InputError, cause, listing, suggestion
 from ..config.parameters import Config
-from ..config.ranks import process_count
+from ..config.ranks import check_launcher, process_count
 from ..data.roles import Roles
 from ..data.task import LABELLED_TEXTS, Task
 from ..models.adapters import lora_targets
@@ -55,7 +55,7 @@ def check_objective(config: Config, task: Task) -> None:
 
 
 def check_combination(config: Config, hardware: Hardware) -> None:
-    hardware.precision(config.precision)
+    check_launcher(hardware.precision(config.precision), config.compile)
     problems = {
         "A paged optimizer needs a GPU, and there is none. Use optimizer='adamw_8bit'.": (
             config.optimizer.startswith("paged") and hardware.device != "cuda"
