@@ -1474,6 +1474,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'qresearch.report.style.span': ('report/style.html#span', 'qresearch/report/style.py'),
                                         'qresearch.report.style.speed': ('report/style.html#speed', 'qresearch/report/style.py'),
                                         'qresearch.report.style.times': ('report/style.html#times', 'qresearch/report/style.py'),
+                                        'qresearch.report.style.widthless': ('report/style.html#widthless', 'qresearch/report/style.py'),
                                         'qresearch.report.style.with_interval': ( 'report/style.html#with_interval',
                                                                                   'qresearch/report/style.py')},
             'qresearch.report.sweep': { 'qresearch.report.sweep._answer': ('report/sweep.html#_answer', 'qresearch/report/sweep.py'),

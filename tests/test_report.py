@@ -21,6 +21,7 @@ def test_the_report_opens_with_the_measured_answer(dense):
     rows = {row.td.text: [cell.text for cell in row("td")] for row in page.table.tbody("tr")}
     assert list(rows) == ["dense", "bnb8", "nf4", "fp4", "int8", "int4", "the commonest label"]
     assert rows["the commonest label"][1] == "50.0"
+    assert rows["dense"][1] == "100.0 (100.0 to 100.0)" and "An interval without width" in page.text
     assert rows["bnb8"][6] == f"{result['variants']['bnb8']['speedup']:.2f}×"
     assert [image["alt"].split(" against ")[1] for image in page("img")] == [
         "weight files (MB)",

@@ -1,9 +1,11 @@
 """Hyperparameter search."""
 
+import base64
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 from helpers import counting_steps, interrupted_after
 
 import qresearch as qr
@@ -33,6 +35,13 @@ def test_poor_trials_stop_early_and_the_winner_is_a_named_config(fixed, monkeypa
     again = qr.run(config="best", selection_only=True).result
     assert again["variants"]["dense"]["metrics"]["loss"] == table.query("state == 'finished'").score.min()
     assert "stopped at" in (search.path / "report.html").read_text() and not list(search.path.glob("trials/*"))
+
+
+def test_the_report_admits_a_tie_and_marks_a_narrow_range(fixed):
+    search = qr.search(**fixed | {"select_by": "accuracy"}, max_steps=1, space="lr=2e-9..8e-9:log", trials=2)
+    page = BeautifulSoup((search.path / "report.html").read_text(), "html.parser")
+    drawn = base64.b64decode(page.img["src"].split(",")[1]).decode()
+    assert "the first of 2 with that score" in page.p.text and ">4e-09<" in drawn
 
 
 def test_an_interrupted_search_resumes_to_the_same_trials_and_can_be_extended(fixed):

@@ -9,7 +9,7 @@ __all__ = ['Result', 'compared', 'chance_name', 'effect', 'verdict', 'variants_t
 from typing import Any
 
 from .page import Html, bullets, join, table, tag
-from .style import factor, megabytes, metric_name, points, span, speed, times, with_interval
+from .style import factor, megabytes, metric_name, points, span, speed, times, widthless, with_interval
 
 # %% ../../nbs/api/report/answer.ipynb #d6bcb3ab
 Result = dict[str, Any]
@@ -122,6 +122,8 @@ def all_scores(result: Result) -> Html:
 
 
 def answer(result: Result) -> Html:
+    variants = compared(result).values()
+    scores = [*variants, *(variant["difference"] for variant in variants if variant.get("difference"))]
     method = (
         "Each variant was loaded back from its folder, then scored and timed. "
         "Intervals come from resampling rows, paired for differences; they leave out the noise of another seed."
@@ -131,6 +133,6 @@ def answer(result: Result) -> Html:
             tag("p", verdict(result), class_="verdict"),
             variants_table(result),
             tag("p", method, class_="note"),
-            bullets(result["notes"]),
+            bullets([*result["notes"], *widthless(score["interval"] for score in scores)]),
         ]
     )

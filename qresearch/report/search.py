@@ -9,13 +9,14 @@ __all__ = ['Result', 'search_verdict', 'search_report']
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 
 from ..config.named import spelled
 from .figures import score_label
 from .page import Html, Report, join, section, table, tag
 from .run import environment_table
-from .style import factor, figure, metric_name, nth_look, points, side_by_side, span
+from .style import factor, figure, metric_name, nth_look, points, side_by_side, span, widthless
 
 # %% ../../nbs/api/report/search.ipynb #cdd61f8a
 Result = dict[str, Any]
@@ -41,7 +42,10 @@ def search_verdict(result: Result) -> str:
             if first is best
             else f", and the run as given {points(first['score'], metric=metric)}"
         )
-    return f"{verdict}."
+    finished = [trial for trial in trials if trial["state"] == "finished"]
+    ties = len({repr(trial["values"]) for trial in finished if trial["score"] == best["score"]})
+    tied = [f"It is the first of {ties} with that score; select_by='loss' tells trials apart more finely."] * (ties > 1)
+    return " ".join([f"{verdict}.", *tied, *widthless([best["interval"]])])
 
 
 def _against(result: Result, name: str) -> Html:
@@ -57,8 +61,10 @@ def _against(result: Result, name: str) -> Html:
                 )
         if stated.endswith(":log"):
             axes.set_xscale("log")
-            axes.xaxis.set_major_formatter("{x:g}")
-            axes.xaxis.set_minor_formatter("")
+            low, high = map(float, stated.removesuffix(":log").split(".."))
+            marks = np.geomspace(low, high, 5)  # The trials may lie between two powers of ten.
+            axes.set_xticks(marks, [f"{float(f'{mark:.2g}'):g}" for mark in marks])
+            axes.minorticks_off()
 
     return figure(draw, f"Searched in {stated}. A stopped trial shows its last score.", name, score_label(metric))
 

@@ -6,7 +6,6 @@
 __all__ = ['Result', 'Line', 'summary_cells', 'sweep_report']
 
 # %% ../../nbs/api/report/sweep.ipynb #a6833cf0
-import math
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,7 +15,7 @@ from .answer import effect
 from .front import front_figures
 from .page import Html, Report, bullets, join, section, table, tag
 from .run import environment_table
-from .style import megabytes, metric_name, points, span, speed, with_interval
+from .style import megabytes, metric_name, points, span, speed, widthless, with_interval
 
 # %% ../../nbs/api/report/sweep.ipynb #4dccd826
 Result = dict[str, Any]
@@ -82,14 +81,8 @@ def _cautions(lines: list[Line]) -> list[str]:
     "What a reader of the tables could get wrong."
     variants = {line["variant"] for line in lines}
     intervals = [found["interval"] for line in lines for found in (line["score"], line["difference"]) if found]
-    cautions = {
-        "In a run that has a sparse model, the quantized ones are made from it.": "sparse" in variants
-        and bool(variants - {"sparse", "dense", "adapter", "trimmed"}),
-        "An interval without width says that the few values behind it agreed, not that there is no noise.": any(
-            ends and math.isclose(*ends) for ends in intervals
-        ),
-    }
-    return [caution for caution, applies in cautions.items() if applies]
+    chained = "sparse" in variants and bool(variants - {"sparse", "dense", "adapter", "trimmed"})
+    return ["In a run that has a sparse model, the quantized ones are made from it."] * chained + widthless(intervals)
 
 # %% ../../nbs/api/report/sweep.ipynb #10adfe33
 def _answer(result: Result) -> Html:
