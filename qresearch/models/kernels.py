@@ -20,6 +20,8 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from .hardware import cpu_flags
+
 # %% ../../nbs/api/models/kernels.ipynb #43c9d210
 _LEVELS = 1 << 16
 
@@ -142,6 +144,25 @@ def reused_memory() -> Iterator[None]:
         for setting, value in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20)):
             libc.mallopt(setting, value)
 
+# %% ../../nbs/api/models/kernels.ipynb #6e099a8a
+_TORCH_INT_MM = torch._int_mm
+
+
+def _int_mm(left: Tensor, right: Tensor, **options: Any) -> Tensor:
+    if options or not left.is_cpu:
+        return _TORCH_INT_MM(left, right, **options)
+    return (left.double() @ right.double()).int()
+
+
+@contextmanager
+def _integer_products() -> Iterator[None]:
+    flags = cpu_flags()
+    torch._int_mm = _int_mm if "avx512f" in flags and "avx512_vnni" not in flags else _TORCH_INT_MM  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch._int_mm = _TORCH_INT_MM
+
 # %% ../../nbs/api/models/kernels.ipynb #52e8e91a
 @contextmanager
 def fast_kernels(model: nn.Module, matmul: str) -> Iterator[None]:
@@ -153,7 +174,7 @@ def fast_kernels(model: nn.Module, matmul: str) -> Iterator[None]:
     for layer in changed:
         layer.forward = partial(forwards[type(layer)], layer)
     try:
-        with reused_memory():
+        with reused_memory(), _integer_products():
             yield
     finally:
         for layer in changed:
