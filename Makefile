@@ -25,7 +25,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 lab: $(READY)  ## In a container the only user is often root. The server still asks for its token
-	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) nbs/index.ipynb
+	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir . nbs/index.ipynb
 
 export: $(READY)  ## After editing a notebook under nbs/api
 	@# Only the sources are cleaned: that strips tags, and papermill finds the parameters cell by its tag.
