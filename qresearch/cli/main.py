@@ -16,7 +16,6 @@ import qresearch
 from .notebooks import execute_report
 from ..config.errors import InputError
 from ..config.parameters import PARAMETERS, check_names
-from ..config.settings import make_config
 
 # %% ../../nbs/api/cli/main.ipynb #511bf631
 _POOL = {"workers": "Trainings at a time; default: one for each GPU", "backend": "local, or ray for a cluster"}
@@ -104,13 +103,7 @@ def _outliers(run: Sequence[str] = (), **flags: Any) -> None:
     execute_report("outliers", _joined(flags) | ({"run": list(run)} if run else {}))
 
 
-def _train(**flags: Any) -> None:
-    parameters = _joined(flags)
-    make_config(**parameters)  # Refuses a wrong value before torch is imported.
-    execute_report("train", parameters)
-
-
-def _study(command: str, /, **flags: Any) -> None:
+def _notebook(command: str, /, **flags: Any) -> None:
     execute_report(command, _joined(flags))
 
 
@@ -147,8 +140,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             check_names([name], [*PARAMETERS, "config", *_OWN_FLAGS[command]])
         if unknown:
             raise InputError(f"Cannot use {' '.join(unknown)!r}. See `qresearch {command} --help`.")
-        commands: dict[str, Any] = {"train": _train, "outliers": _outliers, "predict": _predict, "tasks": _tasks}
-        commands |= {name: partial(_study, name) for name in ("sweep", "search", "shrink")} | {"compare": _compare}
+        commands: dict[str, Any] = {"outliers": _outliers, "compare": _compare, "predict": _predict, "tasks": _tasks}
+        commands |= {name: partial(_notebook, name) for name in ("train", "sweep", "search", "shrink")}
         commands[command](**flags)
     except InputError as error:
         print(f"qresearch: {error}", file=sys.stderr)
