@@ -11,9 +11,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from .figures import error_bars, score_label
 from .page import Html
-from .style import factor, figure, look, side_by_side
+from .style import error_bars, factor, figure, look, score_label, side_by_side
 
 # %% ../../nbs/api/report/front.ipynb #4ac34339
 def _against(models: list[dict[str, Any]], metric: str, key: str, unit: float, label: str, bar: float | None) -> Html:

@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from . import figures
 from .answer import Result
 from .page import Html, join, table, tag
+from .rows import confusion, scatter
 from .style import figure, look, metric_name, points, side_by_side
 
 # %% ../../nbs/api/report/kinds.ipynb #5b662e2c
@@ -20,11 +20,11 @@ Predictions = list[dict[str, Any]]
 
 
 def _classes(result: Result, predictions: Predictions) -> Html:
-    return side_by_side(figures.confusion(result["data"]["labels"], predictions, result["main"]))
+    return side_by_side(confusion(result["data"]["labels"], predictions, result["main"]))
 
 
 def _numbers(result: Result, predictions: Predictions) -> Html:
-    return side_by_side(figures.scatter(predictions, result["main"]))
+    return side_by_side(scatter(predictions, result["main"]))
 
 
 def _spans(result: Result, predictions: Predictions) -> Html:

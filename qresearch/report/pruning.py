@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from .figures import error_bars, score_label
 from .page import Html, Report, bullets, join, section, table, tag
 from .run import environment_table
 from qresearch.report.style import (
+    error_bars,
     figure,
     look,
     median_and_range,
     megabytes,
     metric_name,
     points,
+    score_label,
     side_by_side,
     span,
     times,

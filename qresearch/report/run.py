@@ -10,11 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from ..config.parameters import Config
-from . import figures
 from .answer import Result, all_scores, answer, compared
+from qresearch.report.compression import (
+    kept_structure,
+    layer_sparsity,
+    score_against_size,
+    score_against_speed,
+    sparsity_curve,
+)
 from .kinds import EVIDENCE
+from .learning import loss_curve, score_curve
 from .page import Html, Report, bullets, join, section, table, tag
 from .quantized import quantized_details
+from .rows import balance, lengths
 from .style import kilobytes, megabytes, side_by_side
 
 # %% ../../nbs/api/report/run.ipynb #c9666737
@@ -86,7 +94,7 @@ def _data(result: Result) -> Html:
             tag("p", f"Read from {data['source']}."),
             table(["split", "rows", "median tokens", "truncated"], rows),
             bullets([*data["notes"], *overlap]),
-            side_by_side(figures.balance(result), figures.lengths(result)),
+            side_by_side(balance(result), lengths(result)),
         ]
     )
 
@@ -145,14 +153,8 @@ def _repeat(result: Result) -> Html:
 def run_report(result: Result, predictions: list[dict[str, Any]], path: Path) -> Report:
     "`predictions` are those of the run's main variant."
 
-    compression = (
-        figures.score_against_size,
-        figures.score_against_speed,
-        figures.sparsity_curve,
-        figures.layer_sparsity,
-        figures.kept_structure,
-    )
-    learning = (figures.loss_curve, figures.score_curve) if result["training"]["steps"] else ()
+    compression = (score_against_size, score_against_speed, sparsity_curve, layer_sparsity, kept_structure)
+    learning = (loss_curve, score_curve) if result["training"]["steps"] else ()
     answers = EVIDENCE[result["data"]["objective"]](result, predictions)
     sections = {
         "answer": answer(result),

@@ -13,10 +13,19 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..config.named import spelled
-from .figures import score_label
 from .page import Html, Report, join, section, table, tag
 from .run import environment_table
-from .style import factor, figure, metric_name, nth_look, points, side_by_side, span, widthless
+from qresearch.report.style import (
+    factor,
+    figure,
+    metric_name,
+    nth_look,
+    points,
+    score_label,
+    side_by_side,
+    span,
+    widthless,
+)
 
 # %% ../../nbs/api/report/search.ipynb #cdd61f8a
 Result = dict[str, Any]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PALETTE', 'metric_name', 'factor', 'points', 'span', 'widthless', 'with_interval', 'median_and_range', 'megabytes',
-           'kilobytes', 'speed', 'times', 'nth_look', 'look', 'figure', 'side_by_side']
+           'kilobytes', 'speed', 'times', 'nth_look', 'look', 'score_label', 'error_bars', 'figure', 'side_by_side']
 
 # %% ../../nbs/api/report/style.ipynb #4d96f3d2
 import base64
@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -101,6 +102,23 @@ def look(name: str) -> dict[str, Any]:
     "The `color` and `marker` of a variant or a pruning method."
     index = next((order.index(name) for order in _ORDERS if name in order), zlib.crc32(name.encode()) % len(PALETTE))
     return nth_look(index)
+
+# %% ../../nbs/api/report/style.ipynb #ac0344e3
+def score_label(metric: str) -> str:
+    return metric if factor(metric) == 1 else f"{metric_name(metric)} (points)"
+
+
+def error_bars(
+    axes: Axes, xs: list[float], scores: list[float], intervals: list[list[float]], metric: str, **style: Any
+) -> None:
+    "Scores with their intervals."
+    middle, (low, high) = factor(metric) * np.array(scores), factor(metric) * np.array(intervals).T
+    reach = np.maximum([middle - low, high - middle], 0)
+    if metric == "perplexity" and middle.max() > 10 * middle.min():
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+    axes.errorbar(xs, middle, yerr=reach, capsize=3, **style)
 
 # %% ../../nbs/api/report/style.ipynb #2e44908b
 def figure(draw: Callable[[Axes], object], caption: str, x: str, y: str, height: float = 3.3) -> Html:

@@ -12,10 +12,9 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from .figures import error_bars
 from .page import Html, Report, bullets, join, section, table, tag
 from .run import environment_table
-from .style import figure, kilobytes, nth_look, points, side_by_side, span, with_interval
+from .style import error_bars, figure, kilobytes, nth_look, points, side_by_side, span, with_interval
 
 # %% ../../nbs/api/report/tiny.ipynb #84c661a1
 AUTHORS = {"imdb": 0.841, "news": 0.905, "limit": 0.764, "emotion": 0.896, "nlu": 0.882, "snips": 0.977, "sst2": 0.793}

@@ -25,8 +25,8 @@ from joblib.externals import loky
 from ..config.errors import InputError, cause, without_secrets
 from ..config.files import DiskFullError
 from ..config.values import choice, whole_number
+from ..models.allocator import release_memory
 from ..models.hardware import limit_threads
-from ..models.kernels import release_memory
 from .settings import Settings
 
 # %% ../../nbs/api/studies/workers.ipynb #3241d218

@@ -24,8 +24,8 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 from ..config.errors import InputError
 from ..config.files import read_json, whole, write_json
 from ..config.ranks import is_writer, process_count, rank
+from ..models.allocator import HoleCollector
 from ..models.families import head_names, unwrap
-from ..models.kernels import HoleCollector
 from ..models.tokens import Tokens
 from .checkpoints import drop_old_checkpoints, seal
 from .parallel import average_gradients, own_share
