@@ -42,7 +42,7 @@ def test_the_call_in_the_report_repeats_the_run(quick):
 
 
 def test_changed_answers_are_shown_and_users_text_stays_text(quick):
-    frame = pd.read_csv(quick["task"]).replace({"positive": "<script>a</script>", "negative": "$x^$ & co"})
+    frame = pd.read_csv(quick["task"]).replace({"positive": "<script>a</script>", "negative": "\x1b$x^$ & co"})
     frame["text"] = "<b>" + frame["text"]
     run = qr.run(**quick | {"task": frame, "epochs": 6}, sparsity=0.999, pruning="magnitude")
     changed, page = run.result["variants"]["sparse"]["changed"], page_of(run)

@@ -3,13 +3,17 @@
 import json
 import pickle
 import shutil
+import sys
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 import pandas as pd
 import pytest
 import torch
 from bs4 import BeautifulSoup
+from forks import processes
 from helpers import interrupted_after
 
 import qresearch as qr
@@ -62,6 +66,53 @@ def test_a_models_own_code_runs_only_when_allowed_and_a_stored_run_cannot_allow_
     with pytest.raises(qr.InputError, match="trust_remote_code=True if you trust it"):
         qr.outliers("run")
     assert not Path("sprung").exists()
+
+
+def with_config(model, **more):
+    shutil.copytree(model, "model")
+    Path("model/config.json").write_text(json.dumps(json.loads(Path(model, "config.json").read_text()) | more))
+    return "model"
+
+
+@pytest.mark.parametrize("attention", ["flash_attention_2", "someone/kernel"])
+def test_a_models_config_cannot_have_a_kernel_fetched(quick, attention):
+    model = with_config(quick["model"], attn_implementation=attention)
+    with patch("transformers.integrations.hub_kernels.get_kernel", side_effect=SystemExit("fetched a kernel")):
+        run = qr.run(**quick | {"model": model, "max_steps": 1}, packing=False)
+    assert qr.load(run).model.config._attn_implementation == "sdpa"
+
+
+def test_a_foreign_quantizer_needs_trust(dense):
+    with pytest.raises(qr.InputError, match="quantized by 'eetq'.*trust_remote_code=True"):
+        qr.load(with_config(dense.path / "dense", quantization_config={"quant_method": "eetq"}))
+
+
+def note_fetches(function, parameters):
+    """On any CPU, bitsandbytes' import asks for a kernel as it does on those with AVX512-BF16."""
+
+    def find_spec(name, *_):
+        if name == "bitsandbytes.backends.cpu.ops":
+            Path("imported").touch()
+            kernels.get_kernel("kernels-community/quantization-bitsandbytes")
+
+    kernels = import_module("kernels")
+    kernels.get_kernel = lambda *_, **__: Path("fetched").touch()
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
+    getattr(qr, function)(**parameters)
+
+
+def test_bitsandbytes_fetches_no_kernel_whichever_way_it_is_first_needed(quick, dense):
+    step = quick | {"max_steps": 1, "limit": 16}
+    for function, parameters in [
+        ("run", step | {"method": "lora", "out": "lora"}),
+        ("run", step | {"optimizer": "adamw_8bit"}),
+        ("load", {"path": "lora", "variant": "adapter"}),
+        ("load", {"path": dense.path, "variant": "nf4"}),
+    ]:
+        (process := processes().Process(target=note_fetches, args=(function, parameters))).start()
+        process.join()
+        assert process.exitcode == 0 and Path("imported").exists() and not Path("fetched").exists(), parameters
+        Path("imported").unlink()
 
 
 def test_a_token_in_a_librarys_error_reaches_no_file(quick, monkeypatch):

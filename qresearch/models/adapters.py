@@ -28,6 +28,7 @@ from ..config.files import whole
 from ..config.parameters import Config
 from .compact import pack_bits, unpack_bits
 from .families import head_names, head_of, linear_layers, unwrap
+from .four_bits import import_bitsandbytes
 from .loading import load_model, save_description
 from .source import Source, find_model, weight_files
 from .surgery import fitted_class, matrix
@@ -59,6 +60,7 @@ def _token_rows(model: PreTrainedModel, new_rows: tuple[int, int] | None) -> dic
 def add_lora(model: PreTrainedModel, config: Config, new_rows: tuple[int, int] | None = None) -> PeftModel:
     """A classifier's or span finder's head is trained with it; a language model's is as large as its embeddings, and is
     not."""
+    import_bitsandbytes()
     settings = LoraConfig(
         r=config.lora_r,
         lora_alpha=config.lora_alpha,
@@ -203,6 +205,7 @@ def adapter_bytes(adapter: Source) -> int:
 
 
 def load_adapter(adapter: Source, device: str = "cpu") -> PeftModel:
+    import_bitsandbytes()
     base = base_of(adapter)
     base.config.pad_token_id = adapter.config.pad_token_id
     model = PeftModel.from_pretrained(load_model(base, adapter.labels, device), adapter.location, torch_device=device)

@@ -30,7 +30,7 @@ from ..config.hub import hub_or_cache
 from ..data.labels import label_key
 from .compact import compact_folder, expand_folder, is_compact
 from .families import head_names, unwrap
-from .four_bits import make_portable
+from .four_bits import import_bitsandbytes, make_portable
 from .heads import HEADS, start_new_tokens
 from .source import DESCRIPTION, FORMAT, Source
 from .surgery import fitted_class
@@ -153,6 +153,7 @@ def load_model(
         config.problem_type = "single_label_classification" if labels else "regression"
     options = {"quantization_config": quantization} if quantization else {}
     if quantization or getattr(config, "quantization_config", None):
+        import_bitsandbytes()
         options["device_map"] = {"": torch.cuda.current_device() if device == "cuda" else device}
     if source.device_map and not source.blank:
         options["device_map"] = source.device_map

@@ -172,6 +172,19 @@ def _model_folder(folder: Path) -> Path:
     return folder
 
 
+def _keep_from_fetching(config: PretrainedConfig, name: str, trusted: bool) -> None:
+    """A config.json can name kernels, which transformers downloads and runs without asking. Attention needs none of
+    them in fp32; a quantized model cannot do without its own."""
+    config._attn_implementation = "eager" if config._attn_implementation == "eager" else None
+    config._experts_implementation = None
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method", "bitsandbytes")
+    if method != "bitsandbytes" and not trusted:
+        raise InputError(
+            f"{name} is quantized by {method!r:.40}, for which transformers may download code and run it. Name the "
+            "float model that it was made from, or give trust_remote_code=True if you trust it."
+        )
+
+
 def find_model(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Source:
     "The model that `name` means: an earlier run, a folder, or a Hub id."
     path = Path(name).expanduser()
@@ -190,6 +203,7 @@ def find_model(name: str, trust_remote_code: bool = False, revision: str | None 
             else "Give a model's id on the Hugging Face Hub, a folder, or an earlier run; a gated model needs HF_TOKEN."
         )
         raise InputError(f"Cannot open the model {name!r} ({cause(error)}). {advice}") from None
+    _keep_from_fetching(config, name, trust_remote_code)
     if folder:
         saved, revision = description(folder), content_hash(weight_files(folder))
         return Source(location, revision, config, saved, trust_remote_code, device_map=saved.get("device_map"))

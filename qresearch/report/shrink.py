@@ -24,6 +24,10 @@ def _budget(budget: Result, names: Any = ("max_drop", "max_bytes", "min_speedup"
     return " and ".join(f"{name}={budget[name]:,.10g}" for name in names if budget[name] is not None)
 
 
+def _name(model: Result) -> str:
+    return ", ".join(dict.fromkeys([model["candidate"], model["variant"]]))
+
+
 def shrink_verdict(result: Result) -> str:
     budget, base, winner, data = result["budget"], result["baseline"], result["winner"], result["data"]
     metric, took = budget["metric"], f"The search took {result['seconds'] / 60:,.1f} minutes, the baseline included."
@@ -55,9 +59,7 @@ def _header(metric: str) -> list[str]:
 
 def _answer(result: Result) -> Html:
     base, winner, metric = result["baseline"], result["winner"], result["budget"]["metric"]
-    named = {f"baseline, {base['variant']}": base} | (
-        {f"{winner['candidate']}, {winner['variant']}": winner} if winner else {}
-    )
+    named = {f"baseline, {base['variant']}": base} | ({_name(winner): winner} if winner else {})
     rows = [[name, *_numbers(model, base, metric)] for name, model in named.items()]
     method = (
         "Both were loaded from their files, and timed one after the other, tokenization included. Intervals come from "
@@ -80,7 +82,7 @@ def _models(result: Result) -> Html:
     budget, metric = result["budget"], result["budget"]["metric"]
     models = sorted(result["models"], key=lambda model: model["bytes"])
     rows = [
-        [f"{number}. {model['candidate']}, {model['variant']}", *_numbers(model, base, metric)]
+        [f"{number}. {_name(model)}", *_numbers(model, base, metric)]
         + [f"misses {', '.join(model['misses'])}" if model["misses"] else "met"]
         for number, model in enumerate(models, 1)
     ]

@@ -10,6 +10,7 @@ __all__ = ['PALETTE', 'metric_name', 'factor', 'points', 'span', 'widthless', 'w
 import base64
 import io
 import math
+import re
 import statistics
 import warnings
 import zlib
@@ -140,7 +141,8 @@ def figure(draw: Callable[[Axes], object], caption: str, x: str, y: str, height:
         root = axes.get_figure(root=True)
         assert root is not None
         root.savefig(drawn, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
-    source = f"data:image/svg+xml;base64,{base64.b64encode(drawn.getvalue()).decode()}"
+    legal = re.sub(rb"[\0-\x08\x0b\x0c\x0e-\x1f]", "\ufffd".encode(), drawn.getvalue())  # XML has no such characters.
+    source = f"data:image/svg+xml;base64,{base64.b64encode(legal).decode()}"
     return tag("figure", tag("img", src=source, alt=f"{y} against {x}"), tag("figcaption", caption))
 
 

@@ -28,6 +28,7 @@ from transformers import (
 )
 
 from ..data.task import inputs_of, labels_of
+from ..models.four_bits import import_bitsandbytes
 from ..models.hardware import DTYPES
 from ..models.tokens import Tokens
 from ..quantization.engine import onnxruntime
@@ -92,6 +93,7 @@ def _chat_rows(tokens: Tokens) -> Dataset:
 def stock_qlora(plan: Plan, rows: Dataset, steps: int, scratch: Path, **options: Any) -> Trainer:
     "Takes `rows` in their order. `options` go to the `Trainer`."
     config, hardware = plan.config, plan.hardware
+    import_bitsandbytes()  # The kernel that this keeps out is not used in training.
     four_bits = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type=config.quant_type,

@@ -17,6 +17,7 @@ from accelerate.state import AcceleratorState
 from transformers import TrainingArguments
 
 from ..config.parameters import Config
+from ..models.four_bits import import_bitsandbytes
 from ..models.hardware import Hardware
 
 # %% ../../nbs/api/training/arguments.ipynb #1787ea2f
@@ -42,6 +43,8 @@ def training_arguments(
     config: Config, hardware: Hardware, steps: int, checkpoints: Path, **overrides: Any
 ) -> TrainingArguments:
     precision = hardware.precision(config.precision)
+    if "8bit" in config.optimizer:
+        import_bitsandbytes()
     AcceleratorState._reset_state(reset_partial_state=True)
     arguments = partial(
         TrainingArguments,
