@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "ORT_DISABLE_TELEMETRY": "1"}
-LIBRARIES = """nbdev.test peft transformers.trainer transformers.models.bert.modeling_bert datasets bitsandbytes
+LIBRARIES = """nbdev.test peft transformers.trainer transformers.models.bert.modeling_bert datasets kernels
     matplotlib.figure matplotlib.backends.backend_svg scipy.stats sklearn.metrics onnx onnxruntime"""
 
 

@@ -18,6 +18,8 @@ from helpers import interrupted_after
 
 import qresearch as qr
 from qresearch.quantization.table import QUANTIZERS, Quantizer
+from qresearch.runs.plan import make_plan
+from qresearch.studies.peers import stock_model
 from qresearch.training.checkpoints import seal
 
 
@@ -79,7 +81,8 @@ def test_a_models_config_cannot_have_a_kernel_fetched(quick, attention):
     model = with_config(quick["model"], attn_implementation=attention)
     with patch("transformers.integrations.hub_kernels.get_kernel", side_effect=SystemExit("fetched a kernel")):
         run = qr.run(**quick | {"model": model, "max_steps": 1}, packing=False)
-    assert qr.load(run).model.config._attn_implementation == "sdpa"
+        peer = stock_model(make_plan(qr.Config(model=model), qr.load_task(quick["task"])))
+    assert qr.load(run).model.config._attn_implementation == peer.config._attn_implementation == "sdpa"
 
 
 def test_a_foreign_quantizer_needs_trust(dense):

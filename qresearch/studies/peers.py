@@ -43,6 +43,7 @@ def stock_model(plan: Plan) -> PreTrainedModel:
         "num_labels": max(len(plan.task.labels), 1),
         "pad_token_id": plan.tokenizer.pad_token_id,
         "dtype": torch.float32,
+        "attn_implementation": plan.source.config._attn_implementation,  # Not a kernel that config.json may name.
     }
     return AutoModelForSequenceClassification.from_pretrained(plan.source.location, **options).to(plan.hardware.device)
 
@@ -101,7 +102,10 @@ def stock_qlora(plan: Plan, rows: Dataset, steps: int, scratch: Path, **options:
         bnb_4bit_compute_dtype=DTYPES[hardware.precision(config.precision)],
     )
     base = AutoModelForCausalLM.from_pretrained(
-        plan.source.location, quantization_config=four_bits, device_map={"": hardware.device}
+        plan.source.location,
+        quantization_config=four_bits,
+        device_map={"": hardware.device},
+        attn_implementation=plan.source.config._attn_implementation,
     )
     base.config.use_cache = False
     lora = LoraConfig(
