@@ -30,7 +30,6 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
-GLUE = {"seed": "0,1,2", "sparsity": 0.5, "pruning": "sparsegpt", "calibration_rows": 256, "workers": 2} | NO_EXTRAS
 REPORTS = {
     "rte": Entry("One run with the defaults: MiniLM on RTE, dense and int8", "train", [{"task": "rte"}]),
     "shrink": Entry(
@@ -41,7 +40,10 @@ REPORTS = {
     "glue": Entry(
         "Four GLUE tasks over three seeds: dense, pruned and int8, beside published figures",
         "sweep",
-        [{"task": "mrpc,stsb", "epochs": 1} | GLUE, {"task": "rte,cola", "epochs": 3} | GLUE],
+        [
+            {"task": "rte,mrpc,stsb,cola", "seed": "0,1,2", "sparsity": 0.5, "pruning": "sparsegpt", "workers": 2}
+            | NO_EXTRAS
+        ],
     ),
     "benchmark": Entry(
         "Training and prediction speed, against stock transformers, peft and ONNX Runtime", "benchmark", [{}]
