@@ -7,6 +7,7 @@ __all__ = ['config_names', 'values_of']
 
 # %% ../../nbs/api/config/axes.ipynb #1ac471c2
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,8 +47,10 @@ def _is_list(value: Any) -> bool:
 
 def values_of(name: str, value: Any) -> list[Any]:
     "The different values, parsed, that `value` gives the parameter `name`."
-    if isinstance(value, str) and not os.path.exists(value):
-        items: list[Any] = _items(value)
+    if name == "class_weights" and isinstance(value, str) and "[" not in value and re.search("[={]", value):
+        items: list[Any] = [value]  # Its commas are between labels.
+    elif isinstance(value, str) and not os.path.exists(value):
+        items = _items(value)
     else:
         value = value.tolist() if hasattr(value, "tolist") else value
         items = list(value) if _is_list(value) else [value]

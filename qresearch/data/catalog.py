@@ -216,7 +216,15 @@ _BEYOND_CLASSES = {
         ("umls",), _files(".tsv", train="train", dev="dev", test="test"), any_table, Schema(objective="kg")
     ),
 }
-TASKS = {"sample": SAMPLE, **GLUE, "mnli-mm": _mnli("dev_mismatched", "dev"), **TINYNLP, **_BEYOND_CLASSES}
+_BANKING = NamedTask(
+    ("banking77",),
+    _files(".csv", train="train", test="test"),
+    any_table,
+    _classes(label="category"),
+    Hub("legacy-datasets/banking77", columns=Columns("text", None, "label")),
+)
+TASKS = {"sample": SAMPLE, **GLUE, "mnli-mm": _mnli("dev_mismatched", "dev"), **TINYNLP}
+TASKS |= {"banking77": _BANKING, **_BEYOND_CLASSES}
 SUITES = {"glue": tuple(GLUE), "tinynlp": tuple(TINYNLP)}
 _ALIASES = {"mnli-m": "mnli", "sst-2": "sst2", "sts-b": "stsb", "ag-news": "news", "wikitext-2": "wikitext2"}
 

@@ -77,6 +77,11 @@ class Hardware:
         kept = (torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index) for index in devices)
         return sum(torch.cuda.mem_get_info(index)[0] for index in devices) + sum(kept)
 
+    def autocast(self, asked: str) -> torch.autocast:
+        "Mixed precision as training has it, for work outside the Trainer."
+        dtype = DTYPES[self.precision(asked)]
+        return torch.autocast(self.device, torch.bfloat16 if dtype == torch.float32 else dtype, dtype != torch.float32)
+
     def precision(self, asked: str = "auto") -> str:
         "The precision to train in."
         if self.device == "cuda":

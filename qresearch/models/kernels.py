@@ -8,7 +8,7 @@ __all__ = ['dropout', 'onednn_product', 'fast_kernels']
 # %% ../../nbs/api/models/kernels.ipynb #1aba32b5
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,33 +19,26 @@ from .allocator import reused_memory
 from .hardware import cpu_flags
 
 # %% ../../nbs/api/models/kernels.ipynb #43c9d210
-_LEVELS = 1 << 16
+_STARTS = 1 << 20
 
 
-def _scaled(values: Tensor, keep: Tensor, scale: float) -> Tensor:
-    return keep.to(values.dtype).mul_(values).mul_(scale)
-
-
-class _Dropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, rate: float) -> Tensor:
-        count, dropped = values.numel(), min(round(rate * _LEVELS), _LEVELS - 1)
-        bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(count // 4 + 1).view(np.uint16)
-        keep = torch.from_numpy((bits[:count] >= dropped).view(np.uint8)).view(values.shape)
-        ctx.save_for_backward(keep)
-        ctx.scale = _LEVELS / (_LEVELS - dropped)
-        return _scaled(values, keep, ctx.scale)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _scaled(grad, ctx.saved_tensors[0], ctx.scale), None
+@lru_cache(maxsize=8)
+def _long_mask(rate: float, dtype: torch.dtype, periods: int) -> Tensor:
+    "It repeats, so that a longer one begins as a shorter one does."
+    with torch.inference_mode(False):
+        keep = torch.from_numpy(np.random.default_rng(0).random(_STARTS + 7) >= rate)
+        return (keep / max(1 - rate, 1e-9)).to(dtype).repeat(periods)
 
 
 def dropout(values: Tensor, rate: float) -> Tensor:
     "Zero the share `rate` of `values`, and scale the rest so that the mean stays."
     if rate == 0:
         return values
-    return _Dropout.apply(values, rate) if values.is_cpu else nn.functional.dropout(values, rate)
+    if not values.is_cpu:
+        return nn.functional.dropout(values, rate)
+    start, count = int(torch.randint(_STARTS, ())), values.numel()
+    mask = _long_mask(rate, values.dtype, 4 << (count // (3 * _STARTS)).bit_length())
+    return values * mask[start : start + count].view(values.shape)
 
 # %% ../../nbs/api/models/kernels.ipynb #af212a26
 def onednn_product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

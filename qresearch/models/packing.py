@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from .attention import KeysAndValues, Layout, packed_attention
+from .attention import KeysAndValues, Layout, filler_for, packed_attention
 from .families import FAMILIES, blocks, unwrap
 from .kernels import fast_kernels
 from .tokens import MODEL_FIELDS, Tokens
@@ -137,7 +137,11 @@ class Network(nn.Module):
         fed = {name: row for name, row in tokens.items() if name in (*MODEL_FIELDS, "inputs_embeds")}
         if self.packed:
             family = FAMILIES[config.model_type]
-            layout = Layout(lengths.cpu().numpy(), family.causal, next(iter(fed.values())).device)
+            device, sizes = next(iter(fed.values())).device, lengths.cpu().numpy()
+            filler = filler_for(int(sizes.sum())) if device.type == "cpu" and torch.is_autocast_enabled("cpu") else 0
+            if filler:
+                fed = {name: torch.cat([row, row.new_zeros(filler, *row.shape[1:])]) for name, row in fed.items()}
+            layout = Layout(sizes, family.causal, device, filler)
             first = config.pad_token_id + 1 if family.positions_follow_padding else 0
             return {name: row[None] for name, row in (fed | {"position_ids": layout.positions + first}).items()} | {
                 "layout": layout
@@ -157,7 +161,9 @@ class Network(nn.Module):
         inputs = self.inputs(lengths, tokens)
         output = unwrap(self.model).base_model(**inputs, use_cache=False)
         states = output.last_hidden_state.to(self.device)
-        return states[0] if self.packed else states[inputs["attention_mask"].bool()], type(output)
+        if self.packed:
+            return states[0, : states.shape[1] - inputs["layout"].filler], type(output)
+        return states[inputs["attention_mask"].bool()], type(output)
 
 
 class Classifier(Network):

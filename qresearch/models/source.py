@@ -120,6 +120,22 @@ class Source:
         reserved = self.config.pad_token_id + 1 if family and family.positions_follow_padding else 0
         return positions - reserved if positions and positions > 0 else None
 
+    def pools_by_mean(self) -> bool:
+        "Whether it is a sentence-transformers model that was trained to be read by the mean of its tokens."
+        if self.blank or self.saved or head_among(self.config.architectures or ()):
+            return False
+        options = {} if self.folder else {"revision": self.revision or None}
+        with hub_or_cache(self.folder is None):
+            file = cached_file(
+                self.location,
+                "1_Pooling/config.json",
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+                **options,
+            )
+        pooling = read_json(Path(file)) if file else {}
+        return bool(pooling.get("pooling_mode_mean_tokens")) or pooling.get("pooling_mode") == "mean"
+
     def skeleton(self) -> PreTrainedModel:
         "The model without weights, to check shapes and names on."
         config = type(self.config).from_dict(self.config.to_dict())

@@ -6,23 +6,72 @@
 __all__ = ['Classification']
 
 # %% ../../nbs/api/objectives/classification.ipynb #6b40cd49
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from scipy.special import log_softmax, softmax
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
+from ..config.errors import InputError, listing
+from ..config.parameters import Config
+from ..data.labels import label_key
+from ..data.task import Task
 from ..models.loading import require_labels
 from ..models.source import Source
-from .base import Examples, Objective
+from .base import Examples, Supervised
+from .linear import Linear, fitted_temperature, logistic_heads, support_vector_head
 from .metrics import classification_scores
 
 # %% ../../nbs/api/objectives/classification.ipynb #6d7e0f2f
-class Classification(Objective):
-    metrics = ("accuracy", "f1", "mcc", "loss")
+class Classification(Supervised):
+    metrics = ("accuracy", "f1", "macro_f1", "mcc", "loss")
+    parameters = ("shots", "class_weights")
 
     order: list[int] | slice = slice(None)
+
+    def prepare(self, config: Config, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._named_weights()
+
+    def _named_weights(self) -> np.ndarray:
+        asked, weights = self.about.get("class_weights"), np.ones(len(self.labels))
+        ids = {label_key(name): index for index, name in enumerate(self.labels)}
+        for name, _, weight in (item.rpartition("=") for item in (asked if isinstance(asked, tuple) else ())):
+            if label_key(name) not in ids:
+                raise InputError(
+                    f"class_weights names {name!r}, which is no label. Choose from {listing(self.labels, 80)}."
+                )
+            weights[ids[label_key(name)]] = float(weight)
+        return weights
+
+    def row_weights(self, targets: np.ndarray) -> np.ndarray | None:
+        "Their mean is one, so that the learning rate means what it did."
+        if not (asked := self.about.get("class_weights")):
+            return None
+        weights = 1 / np.bincount(targets)[targets] if asked == "balanced" else self._named_weights()[targets]
+        return weights / weights.mean()
+
+    def temperature(self, outputs: np.ndarray, targets: np.ndarray) -> float:
+        return fitted_temperature(outputs, targets)
+
+    def constant(self, targets: np.ndarray) -> np.ndarray:
+        return np.log(np.bincount(targets, minlength=len(self.labels)) + 0.5)
+
+    def sparse_head(self, features: Any, targets: np.ndarray) -> Linear:
+        return support_vector_head(features, targets, len(self.labels), self.row_weights(targets))
+
+    def dense_heads(self, features: np.ndarray, targets: np.ndarray) -> Iterator[Linear]:
+        return logistic_heads(features, targets, len(self.labels), self.row_weights(targets))
+
+    def ranked(self, outputs: np.ndarray, count: int) -> list[list[tuple[str, float]]]:
+        "For each row its `count` likeliest labels, with their probabilities."
+        order = np.argsort(-outputs, axis=1, kind="stable")[:, :count]
+        return [
+            [(self.labels[index], round(float(row[index]), 6)) for index in indices]
+            for indices, row in zip(order.tolist(), softmax(outputs.astype(float), axis=1), strict=True)
+        ]
 
     def matched_to(self, labels: list[str], source: Source) -> "Classification":
         order = require_labels(source, labels, "scoring")

@@ -26,6 +26,7 @@ def classification_scores(predicted: np.ndarray, truth: np.ndarray, classes: int
     return {
         "accuracy": float(right.sum() / rows),
         "f1": float(f1[1] if classes == 2 else f1[said + meant > 0].mean()),
+        "macro_f1": float(f1[said + meant > 0].mean()),
         "mcc": float((right.sum() * rows - said @ meant) / spread) if spread else 0.0,
     }
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from ..models.loading import output_layer
-from .base import Objective
+from .base import Supervised
+from .linear import Linear, ridge_head, ridge_heads
 from .metrics import regression_scores
 
 # %% ../../nbs/api/objectives/regression.ipynb #a55725af
@@ -26,7 +27,7 @@ def _rescale(layer: nn.Linear, offset: float, scale: float) -> None:
         layer.bias.mul_(scale).add_(offset)
 
 
-class Regression(Objective):
+class Regression(Supervised):
     metrics = ("spearman", "pearson", "loss")
 
     @contextmanager
@@ -54,6 +55,15 @@ class Regression(Objective):
     def score(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         predicted = outputs[:, 0].astype(float)
         return regression_scores(predicted, targets) | {"loss": float(np.mean((predicted - targets) ** 2))}
+
+    def constant(self, targets: np.ndarray) -> np.ndarray:
+        return np.array([targets.mean()])
+
+    def sparse_head(self, features: Any, targets: np.ndarray) -> Linear:
+        return ridge_head(features, targets, 2)
+
+    def dense_heads(self, features: np.ndarray, targets: np.ndarray) -> Iterator[Linear]:
+        return ridge_heads(features, targets)
 
     def chance(self, targets: np.ndarray) -> dict[str, float]:
         return regression_scores(np.full(len(targets), targets.mean()), targets)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .answer import Result
+from .mistakes import confused_pairs, reliability, surest_mistakes
 from .page import Html, join, table, tag
 from .rows import confusion, scatter
 from .style import figure, look, metric_name, points, side_by_side
@@ -20,7 +21,10 @@ Predictions = list[dict[str, Any]]
 
 
 def _classes(result: Result, predictions: Predictions) -> Html:
-    return side_by_side(confusion(result["data"]["labels"], predictions, result["main"]))
+    labels, main = result["data"]["labels"], result["main"]
+    confused = confusion(labels, predictions, main) if len(labels) <= 20 else confused_pairs(predictions, main)
+    temperature = result.get("temperature") if main == next(iter(result["variants"])) else None
+    return join([side_by_side(confused, reliability(predictions, main, temperature)), surest_mistakes(predictions)])
 
 
 def _numbers(result: Result, predictions: Predictions) -> Html:

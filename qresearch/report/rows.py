@@ -22,12 +22,9 @@ def _short(name: str) -> str:
 
 
 def confusion(labels: list[str], predictions: list[dict[str, Any]], variant: str) -> Html:
-    "For many classes, the 20 with the most mistakes."
     pairs = Counter((row["label"], row["prediction"]) for row in predictions)
     mistakes = Counter({pair: count for pair, count in pairs.items() if pair[0] != pair[1]})
-    blame = Counter(name for pair in mistakes.elements() for name in pair)
-    every = list(dict.fromkeys([*labels, *blame]))
-    names = sorted(sorted(every, key=lambda name: -blame[name])[:20], key=every.index)
+    names = list(dict.fromkeys([*labels, *(said for _, said in pairs)]))
     counts = np.array([[pairs[truth, said] for said in names] for truth in names])
 
     def draw(axes: Axes) -> None:
@@ -51,10 +48,9 @@ def confusion(labels: list[str], predictions: list[dict[str, Any]], variant: str
     worst = "".join(
         f" The commonest mistake is {said} for {truth} ({count:,})." for (truth, said), count in mistakes.most_common(1)
     )
-    cut = f" The {len(names)} classes with the most mistakes are shown." if len(names) < len(every) else ""
     return figure(
         draw,
-        f"{variant} gets {mistakes.total():,} of {len(predictions):,} rows wrong.{worst}{cut}",
+        f"{variant} gets {mistakes.total():,} of {len(predictions):,} rows wrong.{worst}",
         "predicted label",
         "true label",
         height=3.8,

@@ -19,7 +19,7 @@ from qresearch.report.compression import (
     sparsity_curve,
 )
 from .kinds import EVIDENCE
-from .learning import loss_curve, score_curve
+from .learning import loss_curve, score_curve, starting_point
 from .page import Html, Report, bullets, join, section, table, tag
 from .quantized import quantized_details
 from .rows import balance, lengths
@@ -162,7 +162,7 @@ def run_report(result: Result, predictions: list[dict[str, Any]], path: Path) ->
             "What compression costs", side_by_side(*(draw(result) for draw in compression)), quantized_details(result)
         ),
         "memory": section("Memory", _memory(result)),
-        "learning": section("Learning", side_by_side(*(draw(result) for draw in learning))),
+        "learning": section("Learning", starting_point(result), side_by_side(*(draw(result) for draw in learning))),
         "answers": section("The answers", answers, all_scores(result), _changed_answers(result)),
         "data": section("The data", _data(result)),
         "repeat": section("Repeat this run", _repeat(result)),

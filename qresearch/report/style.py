@@ -28,6 +28,7 @@ from .page import Html, join, tag
 # %% ../../nbs/api/report/style.ipynb #8837703f
 _METRIC_NAMES = {
     "f1": "F1",
+    "macro_f1": "macro F1",
     "mcc": "MCC",
     "spearman": "Spearman",
     "pearson": "Pearson",

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..config.errors import InputError, cause, listing, suggestion
+from ..config.errors import InputError, cause, listing
 from ..config.parameters import Config
 from ..config.ranks import check_launcher, process_count
 from ..data.roles import Roles
@@ -22,7 +22,7 @@ from ..models.heads import HEADS
 from ..models.loading import load_tokenizer, require_labels
 from ..models.source import Source, find_model
 from ..models.tiny import TINY
-from ..objectives.base import Objective
+from ..objectives.base import Objective, Supervised
 from ..objectives.table import OBJECTIVES
 from ..quantization.vocabulary import trimming_obstacle
 from ..sparsity.structured import target_shape
@@ -34,7 +34,7 @@ def check_objective(config: Config, task: Task) -> None:
     if config.select_by not in (None, *kind.metrics):
         raise InputError(
             f"select_by is {config.select_by!r}, which is no metric of {task.objective}. "
-            f"{suggestion(config.select_by or '', kind.metrics)}"
+            f"Choose from {listing(kind.metrics)}."
         )
     for name, reason in kind.refuses.items():
         if getattr(config, name):
@@ -43,6 +43,8 @@ def check_objective(config: Config, task: Task) -> None:
         raise InputError(
             f"unlabelled and augment are for classification and regression, not {task.objective}. Leave them out."
         )
+    if config.head_start == "fitted" and not issubclass(kind, Supervised):
+        raise InputError(f"head_start is for classification and regression, not {task.objective}. Leave it out.")
     if config.model in TINY and kind.head not in ("classifier", "masked"):
         raise InputError(
             f"{config.model} is for classification, regression and masked words, not {task.objective}. "
@@ -114,6 +116,8 @@ def checked_skeleton(source: Source, config: Config) -> PreTrainedModel:
                 f"{source.location} is not trained as {HEADS[source.head].purpose}, and LoRA leaves such a head as it "
                 "is. Use method='full'."
             )
+    if config.freeze_layers and config.freeze_layers > (most := len(blocks(skeleton))):
+        raise InputError(f"freeze_layers is {config.freeze_layers}, but {source.location} has {most} layers. Lower it.")
     if config.gradient_checkpointing and not skeleton.supports_gradient_checkpointing:
         raise InputError(
             f"{source.location} has no gradient checkpointing. Leave it out, and lower batch_size instead."

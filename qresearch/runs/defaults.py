@@ -19,7 +19,7 @@ from ..data.task import joined_texts, labels_of
 from ..models.families import FAMILIES
 from ..models.source import Source
 from ..models.tiny import tiny_of
-from ..objectives.base import Objective
+from ..objectives.base import Objective, Supervised
 
 # %% ../../nbs/api/runs/defaults.ipynb #6cdb0f1d
 def default_lr(width: int, method: str, brittle: bool = False) -> float:
@@ -43,6 +43,19 @@ def _for_tiny(source: Source, fresh_head: bool, rows: int) -> dict[str, Any]:
         found |= {"lr": tiny.lr, "head_lr_factor": 1, "epochs": min(max(round(45_000 / max(rows, 1)), 2), 40)}
     if fresh_head and source.head == "masked":
         found |= {"lr": 2 * tiny.lr, "max_length": 64, "batch_size": 16}
+    return found
+
+
+def _for_fitted_start(config: Config, source: Source, roles: Roles, rows: int, fresh_head: bool) -> dict[str, Any]:
+    "The second edition's rules for classification and regression."
+    assert roles.train is not None
+    found: dict[str, Any] = {"temperature_scaling": labels_of(roles.train).dtype.kind == "i" or None}
+    if source.blank or tiny_of(source):
+        return found
+    found |= {"head_start": "fitted", "lazy_embeddings": config.method == "full" or None}
+    if config.head_start == "random":
+        return found
+    found |= {"head_lr_factor": 1, "patience": 3 if config.schedule == "constant" else None}
     return found
 
 
@@ -90,6 +103,14 @@ def with_defaults(
         "epochs": default_epochs(rows),
         "precision": "fp32" if family and not family.learns_in_bf16 else "auto",
     } | preset
+    if config.defaults != 1 and issubclass(kind, Supervised):
+        usual |= _for_fitted_start(config, source, roles, rows, fresh_head)
+    if config.class_weights and metric == "accuracy":  # Choosing by accuracy would undo the weights.
+        metric = "macro_f1"
+    optional = ("head_start", "freeze_layers", "lazy_embeddings", "patience", "temperature_scaling")
+    config = replace(
+        config, **{name: usual[name] for name in optional if name in usual and getattr(config, name) is None}
+    )
     return replace(
         config,
         bits=config.bits or (4 if config.method == "qlora" else None),

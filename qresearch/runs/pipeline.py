@@ -8,7 +8,7 @@ __all__ = ['run_task', 'train_ahead']
 # %% ../../nbs/api/runs/pipeline.ipynb #87cc7a10
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ from qresearch.runs.kinship import (
 from .learning import Trained, train_model
 from .plan import Plan, make_plan
 from .quantizing import quantized_variants
-from .record import Run, open_run
+from .record import Run, open_run, short_classes
 from .result import result_of, with_saved_rows
 from .variants import Made, save_variants
 from ..training.checkpoints import drop_old_checkpoints
@@ -53,7 +53,8 @@ def _working_in(folder: Path, plan: Plan) -> Iterator[Events | None]:
     if warning := memory_warning(plan.config, plan.source.skeleton(), plan.hardware.free_bytes(plan.config.device_map)):
         say(warning, warning=True)
     with ExitStack() as stack, advice_on_memory(plan.config):
-        from_writer(lambda: stack.enter_context(claimed(folder, identity_of(plan))))
+        more = {"defaults": plan.config.defaults, "choice": plan.choice and asdict(plan.choice)}
+        from_writer(lambda: stack.enter_context(claimed(folder, identity_of(plan), **more)))
         events = None
         if is_writer():
             trackers = stack.enter_context(tracking(folder, plan.config.to_dict()))
@@ -119,8 +120,8 @@ def run_task(
     "Carry out `config` on `task`. Without `out`, its folder is under `runs`."
     join_ranks()
     with quiet():
-        plan = replace(make_plan(config, task, callbacks), trainings=trainings)
-        for line in repr(task).splitlines():
+        plan = replace(make_plan(config, task, callbacks, announce=True), trainings=trainings)
+        for line in [*repr(task).splitlines(), *short_classes(plan)]:
             say(line)
         return _execute(plan, runs)
 

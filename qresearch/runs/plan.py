@@ -13,7 +13,9 @@ from typing import Any
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from ..config.parameters import DEFAULT_MODEL, Config
+from ..config.errors import InputError
+from ..config.messages import say
+from ..config.parameters import DEFAULT_MODEL, LATEST_DEFAULTS, Config
 from ..data.roles import Roles, assign_roles, sample_rows
 from ..data.task import Task, texts_of
 from ..data.unlabelled import Row, read_unlabelled
@@ -22,7 +24,7 @@ from ..models.hardware import Hardware, detect_hardware
 from ..models.loading import label_order, load_tokenizer
 from ..models.source import Source
 from ..models.tiny import TINY, named_model
-from ..objectives.base import Examples, Objective
+from ..objectives.base import Examples, Objective, Supervised
 from ..objectives.table import OBJECTIVES
 from ..quantization.table import resolve_quantizers
 from qresearch.runs.checks import (
@@ -33,7 +35,9 @@ from qresearch.runs.checks import (
     checked_skeleton,
     finished_model,
 )
+from .choice import Choice, default_model
 from .defaults import with_defaults
+from .folder import stored_defaults
 from ..sparsity.table import PRUNINGS, resolve_pruning
 from ..training.events import Callback
 from ..training.trackers import check_trackers
@@ -57,6 +61,7 @@ class Plan:
     callbacks: tuple[Callback, ...] = ()
     unlabelled: list[Row] = field(default_factory=list)
     unlabelled_left_out: int = 0
+    choice: Choice | None = None
     trainings: Path | None = None
     _encoded: dict[tuple[str, bool], Examples] = field(default_factory=dict, init=False)
 
@@ -113,12 +118,37 @@ def _own_tokenizer(source: Source, roles: Roles, unlabelled: list[Row]) -> PreTr
     return train_bpe([text for row in rows for text in row], source.config.vocab_size, segment_ids)
 
 
-def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = ()) -> Plan:
-    roles, kind, hardware = assign_roles(task, config.limit, config.seed), OBJECTIVES[task.objective], detect_hardware()
+def _choice(config: Config, task: Task) -> Choice | None:
+    by_trials = (
+        config.model == "auto" and not Path("auto", "config.json").exists() and not Path("auto", "run.json").exists()
+    )
+    if not issubclass(OBJECTIVES[task.objective], Supervised):
+        if by_trials:
+            raise InputError(f"model='auto' is for classification and regression, not {task.objective}. Name a model.")
+        return None
+    if by_trials:
+        from qresearch.runs.auto import best_by_trials  # Each trial has a plan of its own.
+
+        return best_by_trials(config, task)
+    return None if config.model else default_model(task, config)
+
+
+def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = (), announce: bool = False) -> Plan:
+    "A model that the user did not name is said before it is downloaded, and with `announce` in any case."
     check_objective(config, task)
+    roles = assign_roles(task, config.limit, config.seed, config.shots)
+    kind, hardware = OBJECTIVES[task.objective], detect_hardware()
+    if config.defaults is None:
+        config = replace(
+            config, defaults=stored_defaults(Path(config.out).expanduser()) if config.out else LATEST_DEFAULTS
+        )
     check_trackers(config.report_to)
     check_combination(config, hardware)
-    config = replace(config, model=config.model or kind.defaults.get("model", DEFAULT_MODEL))
+    if (choice := _choice(config, task)) and (announce or not choice.is_downloaded):
+        say(str(choice))
+    config = replace(
+        config, model=choice.model if choice else config.model or kind.defaults.get("model", DEFAULT_MODEL)
+    )
     name, tiny = str(config.model), config.model in TINY
     config = replace(config, from_scratch=config.from_scratch or tiny)
     source = named_model(name, config)
@@ -163,4 +193,5 @@ def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = ()) 
         callbacks,
         unlabelled,
         left_out,
+        choice,
     )

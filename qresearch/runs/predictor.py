@@ -8,6 +8,7 @@ __all__ = ['Predictor', 'variant_source', 'load', 'export']
 # %% ../../nbs/api/runs/predictor.ipynb #fb58220f
 import os
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from ..models.hardware import detect_hardware
 from ..models.loading import load_model, load_tokenizer
 from ..models.packing import Network
 from ..models.source import DESCRIPTION, GRAPH, Source, check_format, find_model, main_variant
+from ..objectives.classification import Classification
 from ..objectives.table import OBJECTIVES
 from ..quantization.graph import stored_codes
 from ..quantization.runtime import GraphClassifier, graph_network
@@ -75,10 +77,19 @@ class Predictor:
         with quiet():
             return self.objective.logits(self.network, self.tokenizer, inputs)
 
-    def predict_details(self, inputs: Any) -> list[dict[str, Any]]:
-        "For each input its `prediction`; for a class also its `probability`, and for a span its `start`."
-        with quiet():
-            return self.objective.answers(self.network, self.tokenizer, inputs)
+    def predict_details(self, inputs: Any, top_k: int | None = None) -> list[dict[str, Any]]:
+        """For each input its `prediction`; for a class also its `probability`, and for a span its `start`. `top_k` adds
+        `top`, that many of the likeliest classes, each as `(label, probability)`."""
+        if top_k is None:
+            with quiet():
+                return self.objective.answers(self.network, self.tokenizer, inputs)
+        if not isinstance(self.objective, Classification):
+            raise InputError(f"top_k is for classification, and this model is for {self.objective.about['objective']}.")
+        if isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 1:
+            raise InputError(f"top_k must be a whole number, 1 or more, but is {top_k!r:.80}.")
+        outputs = self.outputs(inputs)
+        ranked = self.objective.ranked(outputs, int(top_k))
+        return [row | {"top": top} for row, top in zip(self.objective.decode(outputs), ranked, strict=True)]
 
     def predict(self, inputs: Any) -> list:
         "For a list of inputs, the label names, scores, answers or replies, in the same order."

@@ -7,7 +7,7 @@ __all__ = ['result_of', 'with_saved_rows']
 
 # %% ../../nbs/api/runs/result.ipynb #c415e28a
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,17 @@ import pyarrow.parquet as pq
 
 from ..config.files import shown, whole
 from ..config.messages import say
+from ..data.task import LABELLED_TEXTS
 from ..models.source import FORMAT, Source, find_model
+from .choice import MEGABYTES
 from .labelling import predict_unlabelled
 from .measure import Measurer, sparsity_curve
+from .mistakes import write_inputs
 from .plan import Plan
 from .predictor import Predictor
 from .quantizing import surviving
 from .record import caveats, describe_data, environment
+from .references import references
 from .variants import Made
 
 # %% ../../nbs/api/runs/result.ipynb #d146bd32
@@ -56,16 +60,21 @@ def result_of(plan: Plan, made: Made, baseline: Source | None, folder: Path) -> 
             curve = sparsity_curve(plan, predictor)
         predictor = None  # type: ignore[assignment]  # One model at a time.
     data = describe_data(plan)
+    if plan.task.objective in LABELLED_TEXTS:
+        write_inputs(folder, plan.roles.reported[plan.roles.reported_on])
     return {
         "format": FORMAT,
         "config": config.to_dict(),
         "environment": environment(plan.hardware),
         "model": {"name": _model_name(plan), "revision": plan.source.revision},
+        "choice": plan.choice and asdict(plan.choice) | {"megabytes": MEGABYTES[plan.choice.model]},
         "metric": plan.metric,
         "chance": plan.objective.chance(plan.examples(plan.roles.reported[plan.roles.reported_on]).truths).get(
             plan.metric
         ),
         "before": measurer.before(),
+        "references": references(plan, measurer.reference[plan.roles.reported_on], folder / "checkpoints"),
+        "temperature": made.temperature,
         "notes": caveats(plan, data, made.failed, made.training["left_out"]) + _timed_apart(variants),
         "data": data,
         "training": made.training,

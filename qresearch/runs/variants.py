@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..config.messages import say
+from ..data.roles import sample_rows
 from ..models.adapters import merged, save_adapter
-from ..models.loading import save_model
+from ..models.loading import output_layer, save_model
 from .learning import Trained, cut_structures
 from .plan import Plan
 from ..sparsity.table import PRUNINGS, target_of
@@ -29,15 +31,26 @@ class Made:
     structure: dict[str, Any] | None
     last: Path
     main: str = "adapter"
+    temperature: float | None = None
     names: list[str] = field(default_factory=list)
     details: dict[str, dict[str, Any]] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
 
 
-def _settle(plan: Plan, model: nn.Module) -> None:
-    if plan.roles.choose is not None:
-        network = plan.objective.network(model, plan.config.packing, plan.hardware.matmul)
-        plan.objective.settle(lambda: plan.objective.outputs(network, plan.examples(plan.roles.choose)))
+@torch.no_grad()
+def _settle(plan: Plan, model: nn.Module) -> float | None:
+    "Returns the temperature, which goes into the output layer, so that stock transformers is calibrated too."
+    if plan.roles.choose is None:
+        return None
+    objective, network = plan.objective, plan.objective.network(model, plan.config.packing, plan.hardware.matmul)
+    objective.settle(lambda: objective.outputs(network, plan.examples(plan.roles.choose)))
+    if not (plan.config.temperature_scaling and objective.labels):
+        return None
+    rows = plan.examples(sample_rows(plan.roles.choose, 2000, seed=0))
+    temperature = objective.temperature(objective.outputs(network, rows), rows.truths)
+    for parameter in output_layer(model).parameters():
+        parameter.div_(temperature)
+    return temperature
 
 
 def save_variants(plan: Plan, trained: Trained, folder: Path) -> Made:
@@ -53,7 +66,7 @@ def save_variants(plan: Plan, trained: Trained, folder: Path) -> Made:
             made.names.append(name)
             made.main = name
 
-    _settle(plan, model)
+    made.temperature = _settle(plan, model)
     if has_adapter := config.method in ("lora", "qlora"):
         save_adapter(folder / "adapter", model, start.base, plan.tokenizer, plan.about, trained.masks)
         model = merged(model).to(plan.hardware.device)

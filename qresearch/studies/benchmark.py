@@ -24,6 +24,7 @@ import torch
 from ..config.errors import InputError
 from ..config.files import digest, read_json, write_json
 from ..config.messages import quiet, say
+from ..config.parameters import DEFAULT_MODEL
 from ..config.settings import find_settings, make_config
 from ..config.values import TEXT, several, whole_number
 from ..data.sources import task_for
@@ -43,7 +44,7 @@ from ..runs.plan import Plan, make_plan
 from ..runs.record import environment
 from .contender import CHAT_WORK, CONTENDERS, INT8_WORK, prepare_files
 from .peers import stock_score
-from .settings import call_of, split_settings
+from .settings import call_of, split_settings, with_stored_defaults
 
 # %% ../../nbs/api/studies/benchmark.ipynb #d1ba1032
 def matmul_ceiling(hardware: Hardware, precision: str) -> float:
@@ -135,7 +136,9 @@ _SETTINGS: dict[str, tuple[Any, Any]] = {
 
 
 def _plan(parameters: dict[str, Any], **more: Any) -> Plan:
-    plain: dict[str, Any] = {"batch_size": 32, "max_length": 128, "overlap_loss": 0} | BARE
+    plain: dict[str, Any] = {"batch_size": 32, "max_length": 128, "overlap_loss": 0, "model": DEFAULT_MODEL} | BARE
+    if "defaults" not in parameters:  # Both sides start alike.
+        plain["head_start"] = "random"
     config = make_config(**(plain | parameters | more))
     task = task_for(config)
     if task.objective not in (*LABELLED_TEXTS, config.objective):
@@ -172,6 +175,7 @@ def benchmark(**parameters: Any) -> Report:
     parameters."""
     call, hardware = call_of("benchmark", parameters), detect_hardware()
     settings, parameters = split_settings(parameters, _SETTINGS, ["model", "data", "epochs", "precision", "out"])
+    parameters = with_stored_defaults(parameters, parameters.get("out"))
     out, plan_for = (
         Path(parameters.pop("out", None) or find_settings().runs_folder() / "benchmark"),
         partial(_plan, parameters),

@@ -33,7 +33,7 @@ from ..runs.pipeline import run_task
 from ..runs.plan import make_plan
 from ..runs.record import Run, environment, open_run, right_rows
 from .dimensions import fit_thresholds, int8_errors, outlier_dimensions, sentence_states
-from .settings import Settings, call_of, split_settings
+from .settings import Settings, call_of, split_settings, with_stored_defaults
 
 # %% ../../nbs/api/studies/outliers.ipynb #a09e93c0
 def _check_start(config: Config) -> None:
@@ -55,7 +55,7 @@ def _roles(run: Run) -> Roles:
     task = task_for(config)
     if task.fingerprint != run.result["data"]["fingerprint"]:
         raise InputError(f"{task.source} has changed since the run in {run.path}. Restore it, or train again.")
-    if (roles := assign_roles(task, config.limit, config.seed)).train is None:
+    if (roles := assign_roles(task, config.limit, config.seed, config.shots)).train is None:
         raise InputError(f"{task.source} has no train split, on which outliers are found. Add its train file.")
     return roles
 
@@ -150,6 +150,7 @@ def outliers(run: Any = None, **parameters: Any) -> Outliers:
     settings, shared = split_settings(given, _SETTINGS, [*PARAMETERS, "config"])
     if settings["run"] and (extra := sorted(given.keys() - {"run", "factor", "rows", "out", "trust_remote_code"})):
         raise InputError(f"{extra[0]} is for training new runs, but run names finished ones. Leave one of them out.")
+    shared = with_stored_defaults(shared, shared.get("out"))
     trust = {name: shared[name] for name in ("config", "trust_remote_code") if name in shared}
     settings["trust_remote_code"] = make_config(**trust).trust_remote_code
     usual = settings["run"][0] if len(settings["run"]) == 1 else find_settings().runs_folder() / "outliers"

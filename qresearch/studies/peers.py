@@ -43,6 +43,7 @@ def stock_model(plan: Plan) -> PreTrainedModel:
         "num_labels": max(len(plan.task.labels), 1),
         "pad_token_id": plan.tokenizer.pad_token_id,
         "dtype": torch.float32,
+        "ignore_mismatched_sizes": True,
         "attn_implementation": plan.source.config._attn_implementation,  # Not a kernel that config.json may name.
     }
     return AutoModelForSequenceClassification.from_pretrained(plan.source.location, **options).to(plan.hardware.device)

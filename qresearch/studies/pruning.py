@@ -28,7 +28,7 @@ from ..runs.pipeline import run_task
 from ..runs.predictor import load
 from ..runs.record import Run, environment
 from ..sparsity.table import PRUNINGS
-from .settings import Settings, call_of, one_each, split_settings
+from .settings import Settings, call_of, one_each, split_settings, with_stored_defaults
 
 # %% ../../nbs/api/studies/pruning.ipynb #161c0eda
 _SHARE = number("above 0 and below 1", lambda value: 0 < value < 1)
@@ -106,7 +106,10 @@ def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, A
 
 def compare_pruning(**parameters: Any) -> Report:
     "Compare the pruning methods. `nbs/sparsity.ipynb` lists the parameters. Finished runs under `out` are reused."
-    settings, shared = split_settings(parameters, _SETTINGS, ["model", "data", "limit", "seed", "precision", "out"])
+    settings, shared = split_settings(
+        parameters, _SETTINGS, ["model", "data", "limit", "seed", "precision", "defaults", "out"]
+    )
+    shared = with_stored_defaults(shared, shared.get("out"))
     out = Path(shared.pop("out", None) or find_settings().runs_folder() / "sparsity")
     rates = one_each(settings, "lr", "tasks")
     for name in rates:  # A mistake in the second task must not wait for the first.

@@ -110,7 +110,8 @@ def range_test(
             "Leave out method='none', teacher and sparsity."
         )
     with quiet(), tempfile.TemporaryDirectory() as scratch:
-        plan = make_plan(replace(config, lr=1.0, overlap_loss=0), loaded)
+        # From a fitted head the loss has too little left to fall.
+        plan = make_plan(replace(config, lr=1.0, overlap_loss=0, head_start="random"), loaded)
         job = training_job(plan, start_model(plan, plan.source, Path(scratch)))
         network, recorder = job.network(), _Losses(job.train.tokens)
 

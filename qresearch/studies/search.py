@@ -26,7 +26,7 @@ from ..runs.folder import file_stem
 from ..runs.kinship import identity_of
 from ..runs.plan import Plan, make_plan
 from ..runs.record import environment
-from .settings import Settings, call_of, out_folder, split_settings
+from .settings import Settings, call_of, out_folder, split_settings, with_stored_defaults
 from .space import Dimension, parse_space, usual_space
 from .store import STUDY, check_study_folder, study_folder, write_study
 from .summary import merit
@@ -142,7 +142,7 @@ def search(task: Any = None, *, space: Any = None, name: str | None = None, **pa
     where, given = split_settings(parameters, _SETTINGS, [*PARAMETERS, "config"])
     count, out, settings = where.pop("trials"), out_folder(given.pop("out", None)), find_settings()
     check_backend(where["backend"])
-    config, loaded = config_and_task(task, given := {"evaluations": 4} | given)
+    config, loaded = config_and_task(task, given := {"evaluations": 4} | with_stored_defaults(given, out))
     with quiet():
         plan = make_plan(replace(config, out=None), loaded)
         dimensions, first = _space_of(space, plan, given)
@@ -158,12 +158,16 @@ def search(task: Any = None, *, space: Any = None, name: str | None = None, **pa
     shared = section_of(_shared_values(given, config.task if loaded.origin else None), settings)
     call = call_of("search", {"task": task, "space": space, "name": name} | parameters)
     with study_folder(folder, "search"):
-        write_study(folder, "search", earlier | {"key": key})
+        write_study(folder, "search", earlier | {"key": key, "defaults": plan.config.defaults})
         _run_trials(trials, count, first, where)
         found: dict[str, Any] = _findings(trials, plan) | {"call": call, "key": key, "name": name, "space": stated}
         section = shared | section_of(found["trials"][found["best"]]["values"], settings)
         check_section_free(name, settings := find_settings(), ours)  # The file may have changed meanwhile.
-        found = write_study(folder, "search", found | {"section": section, "first_is_given": bool(first)})
+        found = write_study(
+            folder,
+            "search",
+            found | {"section": section, "first_is_given": bool(first), "defaults": plan.config.defaults},
+        )
         save_section(name, section, settings)
     Search(folder, found).report().save()
     return Search(folder, found)

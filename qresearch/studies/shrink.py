@@ -29,7 +29,7 @@ from ..runs.record import Run
 from .budget import Budget, Model
 from .climb import Climb, model_of
 from .ladder import ladder
-from .settings import Settings, call_of, out_folder, split_settings
+from .settings import Settings, call_of, out_folder, split_settings, with_stored_defaults
 from .store import TRAININGS, study_folder, write_study
 from .summary import merit, pareto_front
 from ..training.events import checked_callbacks, working_seconds
@@ -170,7 +170,7 @@ def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shr
     if all(limits[name] is None for name in ("max_drop", "max_bytes", "min_speedup")):
         raise InputError("shrink needs a budget. Give max_drop in points, max_bytes or min_speedup.")
     with quiet():
-        plan = _baseline_plan(task, given)
+        plan = _baseline_plan(task, with_stored_defaults(given, out))
     folder = out or find_settings().runs_folder(given.get("config")) / f"shrink-{file_stem(plan.task.name)}"
     with study_folder(folder, "shrink"):
         baseline = run_task(plan.config, plan.task, folder, listeners)

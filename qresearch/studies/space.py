@@ -56,7 +56,7 @@ def _dimension(name: str, value: Any) -> Dimension:
     return Dimension((low, high), True, bool(value[2:]))
 
 # %% ../../nbs/api/studies/space.ipynb #39ae6f0f
-_SCORING = ("limit", "seed", "select_by", "evaluations", "mask_rate", "whole_words")
+_SCORING = ("defaults", "limit", "seed", "select_by", "evaluations", "mask_rate", "whole_words")
 _FIXED = (*DATA_PARAMETERS, *MEASURING, *QUANTIZING, *_SCORING, "baseline", "report_to", "out")
 
 

@@ -15,7 +15,7 @@ from ..config.parameters import PARAMETERS
 from ..config.settings import find_settings
 from ..runs.pipeline import run_task, train_ahead
 from .grid import Planned, plan_grid
-from .settings import call_of, out_folder, split_settings
+from .settings import call_of, out_folder, split_settings, with_stored_defaults
 from .store import STUDY, TRAININGS, check_study_folder, study_folder
 from .study import Study, cell_of, failed_cell, publish
 from .summary import Cell
@@ -81,6 +81,7 @@ def sweep(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Stud
     """A run for each combination of the parameters that are lists, and their table. It takes the parameters of `run`,
     and `workers` and `backend`. Finished runs under `out` are reused."""
     settings, given = split_settings(parameters, POOL, [*PARAMETERS, "config"])
+    given = with_stored_defaults(given, given.get("out"))
     runs = find_settings().runs_folder(config_names(given.get("config"))[0])
     folder = out_folder(given.pop("out", None)) or runs / "sweep"
     listeners = checked_callbacks(callbacks)

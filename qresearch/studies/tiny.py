@@ -29,7 +29,7 @@ from ..runs.pipeline import run_task
 from ..runs.plan import make_plan
 from ..runs.record import Run, environment, right_rows
 from .bag_of_words import bag_of_words
-from .settings import Settings, call_of, one_each, split_settings
+from .settings import Settings, call_of, one_each, split_settings, with_stored_defaults
 
 # %% ../../nbs/api/studies/tiny.ipynb #3088c18d
 _SETTINGS: Settings = {
@@ -124,7 +124,8 @@ class _Study:
 
 def compare_tiny(**parameters: Any) -> Report:
     "Compare the tiny models. `nbs/tiny.ipynb` lists the parameters. Finished runs under `out` are reused."
-    settings, shared = split_settings(parameters, _SETTINGS, ["data", "limit", "seed", "precision", "out"])
+    settings, shared = split_settings(parameters, _SETTINGS, ["data", "limit", "seed", "precision", "defaults", "out"])
+    shared = with_stored_defaults(shared, shared.get("out"))
     out = Path(shared.pop("out", None) or find_settings().runs_folder() / "tiny")
     study, epochs = _Study(settings, shared, out), one_each(settings, "epochs", "models")
     teacher_epochs = one_each(settings, "teacher_epochs", "tasks")

@@ -6,7 +6,9 @@
 __all__ = ['Job', 'parameter_counts', 'make_trainer', 'fit']
 
 # %% ../../nbs/api/training/fit.ipynb #b8e1423e
+import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,19 +31,21 @@ from ..sparsity.table import PRUNINGS, target_of
 from .arguments import one_cycle, step_counts, training_arguments
 from .checkpoints import checkpoint_step, last_good_checkpoint
 from .distillation import Distiller, Lessons, classified_states
+from .embeddings import LazyEmbeddings, word_table
 from .events import Events
 from .monitor import BestEpoch, Progress
 from .next_sentence import NextSentence
 from .overlap import Overlap
 from .parallel import from_writer, start_alike
-from .plugin import Plugin
+from .plugin import Plugin, RowWeights
 from .pruner import Pruner
 from .trainer import RaggedTrainer
 
 # %% ../../nbs/api/training/fit.ipynb #44f84d9c
 @dataclass(frozen=True)
 class Job:
-    "What to train. `fresh_head` says that the head is untrained, and `inherited` which zeros the model came with."
+    """What to train. `fresh_head` says that the head is untrained, and `inherited` which zeros the model came with.
+    `head_start` makes the head a trained one, and says how. It is left out when a checkpoint has its work."""
 
     model: nn.Module
     objective: Objective
@@ -52,6 +56,7 @@ class Job:
     inherited: Masks
     lessons: Lessons | None = None
     separator: int | None = None
+    head_start: Callable[[], str] | None = None
 
     def network(self) -> Network:
         if self.config.compile:  # The compiler cannot trace our attention and kernels, and brings its own.
@@ -96,6 +101,11 @@ def make_trainer(
     targets = torch.from_numpy(job.train.targets if scaling == (0, 1) else (job.train.targets - offset) / scale)
     scheduler = scheduler or (one_cycle(config.warmup) if config.schedule == "one_cycle" else None)
     arguments = training_arguments(config, job.hardware, steps, checkpoints)
+    if (weights := job.objective.row_weights(job.train.targets)) is not None:
+        plugins = [*plugins, RowWeights(torch.from_numpy(weights))]
+    if config.lazy_embeddings and (table := word_table(job.model)):
+        dense = job.hardware.device != "cpu" or config.compile or config.prune_embeddings
+        plugins = [*plugins, LazyEmbeddings(table, sparse=not dense)]
     return RaggedTrainer(
         network,
         arguments,
@@ -112,6 +122,9 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
     "Train `job.model` in place, from its last checkpoint if it has one. Returns the run's record, and the masks."
     config, network = job.config, job.network()
     counts = parameter_counts(network)
+    checkpoint, began = from_writer(lambda: last_good_checkpoint(checkpoints)), time.perf_counter()
+    start = job.head_start() if job.head_start and not checkpoint else None
+    start_seconds, fresh_head = time.perf_counter() - began, job.fresh_head and not job.head_start
     start_alike(network)
     per_epoch, steps = step_counts(config, len(job.train.tokens))
     schedule, precision = _schedule(job, steps), job.hardware.precision(config.precision)
@@ -125,7 +138,7 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
         torch.cuda.reset_peak_memory_stats()
 
     with ExitStack() as stack:
-        offset, scale = stack.enter_context(job.objective.training(job.model, job.train.targets, job.fresh_head))
+        offset, scale = stack.enter_context(job.objective.training(job.model, job.train.targets, fresh_head))
         stack.enter_context(network.running())
         if config.gradient_checkpointing:
             unwrap(job.model).activation_checkpointing_enable({"use_reentrant": False})
@@ -145,9 +158,10 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
             score,
             config.select_by or job.objective.metrics[0],
             per_epoch,
-            schedule.reached if schedule else bool,
+            schedule.reached if schedule else lambda step: True,
             events,
             config.evaluations,
+            config.patience or 0,
         )
         plugins: list[Plugin] = [progress, best, *([pruner] if pruner else [])]
         if job.lessons:
@@ -160,18 +174,23 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
             plugins.append(stack.enter_context(NextSentence(network).watching()))
         trainer = make_trainer(job, network, steps, checkpoints, plugins, (offset, scale))
 
-        checkpoint = from_writer(lambda: last_good_checkpoint(checkpoints))
         resumed = checkpoint_step(checkpoint) if checkpoint else 0
         if checkpoint:
             say(f"Resuming from step {resumed:,}")
-        if resumed < steps:
-            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        else:
             trainer._load_from_checkpoint(str(checkpoint))
+        if start:
+            with job.hardware.autocast(config.precision):
+                best.evaluate(0, steps, epoch=0.0, start=start, seconds=start_seconds)
+        if resumed < steps and not best.exhausted:
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         best.keep_best()
 
     assert best.best is not None
-    record = {"steps": steps, "seconds": progress.seconds, "examples_per_second": progress.examples / progress.seconds}
+    record = {
+        "steps": best.evaluations[-1]["step"],
+        "seconds": progress.seconds,
+        "examples_per_second": progress.examples / progress.seconds,
+    }
     record |= {"peak_bytes": progress.peak_bytes, "resumed_from_step": resumed, "best_step": best.best["step"]}
     details = {
         "path": network.path,

@@ -94,9 +94,11 @@ class BestEpoch(Plugin):
         eligible: Callable[[int], bool],
         emit: Callable[..., None] | None = None,
         times: int = 0,
+        patience: int = 0,
     ) -> None:
         self.model, self.score, self.metric, self.emit = model, score, metric, emit or _unheard
         self.steps_per_epoch, self.times, self.eligible = steps_per_epoch, times, eligible
+        self.patience = patience
         self.evaluations: list[dict[str, Any]] = []
         self.best: dict[str, Any] | None = None
         self.weights: dict[str, Tensor] = {}
@@ -105,16 +107,28 @@ class BestEpoch(Plugin):
     def _rank(self, entry: dict[str, Any]) -> tuple[float, float]:
         return 0 if self.metric in LOSSES else entry["metrics"][self.metric], -entry["metrics"]["loss"]
 
+    def evaluate(self, step: int, last: int, **facts: Any) -> None:
+        entry: dict[str, Any] = {"step": step} | facts | self.score()
+        self.evaluations.append(entry)
+        self.emit("evaluation", **entry, steps=last)
+        if self.eligible(step) and (self.best is None or self._rank(entry) > self._rank(self.best)):
+            self.best, self.weights = entry, trained_weights(self.model)
+        say(f"Epoch {entry['epoch']:.3g}: {self.metric} {entry['metrics'][self.metric]:.4f} on the validation rows")
+
+    @property
+    def exhausted(self) -> bool:
+        "Whether `patience` scorings have passed since the best that training reached; the start does not count."
+        ranks = [self._rank(entry) for entry in self.evaluations if entry["step"] and self.eligible(entry["step"])]
+        return 0 < self.patience < len(ranks) and max(ranks[-self.patience :]) <= max(ranks[: -self.patience])
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, last = state.global_step, args.max_steps
         due = step % self.steps_per_epoch == 0 or step == last or step * self.times % last < self.times
         if due:
-            entry = {"step": step, "epoch": state.epoch} | self.score()
-            self.evaluations.append(entry)
-            self.emit("evaluation", **entry, steps=last)
-            if self.eligible(step) and (self.best is None or self._rank(entry) > self._rank(self.best)):
-                self.best, self.weights = entry, trained_weights(self.model)
-            say(f"Epoch {state.epoch:.3g}: {self.metric} {entry['metrics'][self.metric]:.4f} on the rows for choosing")
+            self.evaluate(step, last, epoch=state.epoch)
+            if self.patience and from_writer(lambda: self.exhausted):
+                say(f"Stopping early: the last {self.patience} scorings brought no new best")
+                control.should_training_stop = True
         if due or from_writer(lambda: time.monotonic() - self._saved > CHECKPOINT_SECONDS):
             control.should_save = control.should_log = True
             self._saved = time.monotonic()

@@ -32,9 +32,10 @@ class Overlap(Probed):
 
     def adjust_loss(self, losses: Tensor, outputs: Tensor, rows: Tensor, progress: float) -> Tensor:
         lengths, said = self.batch["lengths"], self.probe(self.states[self.layer].float())[..., 0]
-        said = (
-            said[0] if self.network.packed else said[torch.arange(said.shape[1], device=said.device) < lengths[:, None]]
-        )
+        if self.network.packed:
+            said = said[0, : len(self.batch["input_ids"])]
+        else:
+            said = said[torch.arange(said.shape[1], device=said.device) < lengths[:, None]]
         shared = shared_tokens(self.batch["input_ids"], lengths, self.separator).float()
         errors = nn.functional.binary_cross_entropy_with_logits(said, shared, reduction="none")
         self.states.clear()

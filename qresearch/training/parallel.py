@@ -80,7 +80,7 @@ def average_gradients(model: nn.Module) -> None:
     used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
     dist.all_reduce(used, group=_messages())
     for parameter in (parameter for parameter, users in zip(parameters, used.tolist(), strict=True) if users):
-        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
         pending.append(dist.all_reduce(parameter.grad.div_(process_count()), async_op=True))
     for work in pending:
         work.wait()
