@@ -1930,6 +1930,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'qresearch/sparsity/table.py'),
                                           'qresearch.sparsity.table._sparsity': ( 'sparsity/table.html#_sparsity',
                                                                                   'qresearch/sparsity/table.py'),
+                                          'qresearch.sparsity.table.prunes_in_training': ( 'sparsity/table.html#prunes_in_training',
+                                                                                           'qresearch/sparsity/table.py'),
                                           'qresearch.sparsity.table.resolve_pruning': ( 'sparsity/table.html#resolve_pruning',
                                                                                         'qresearch/sparsity/table.py'),
                                           'qresearch.sparsity.table.target_of': ( 'sparsity/table.html#target_of',

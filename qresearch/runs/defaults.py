@@ -20,6 +20,7 @@ from ..models.families import FAMILIES
 from ..models.source import Source
 from ..models.tiny import tiny_of
 from ..objectives.base import Objective, Supervised
+from ..sparsity.table import prunes_in_training
 
 # %% ../../nbs/api/runs/defaults.ipynb #6cdb0f1d
 def default_lr(width: int, method: str, brittle: bool = False) -> float:
@@ -56,6 +57,17 @@ def _for_fitted_start(config: Config, source: Source, roles: Roles, rows: int, f
     if config.head_start == "random":
         return found
     found |= {"head_lr_factor": 1, "patience": 3 if config.schedule == "constant" else None}
+    if fresh_head and source.labels is not None and "text_pair" in roles.train.column_names:
+        found["epochs"] = 4 if rows < 1000 else 2
+        found["lr"] = default_lr(getattr(source.config, "hidden_size", 768), config.method)
+        if config.method == "full" and rows < 10_000:
+            found["lr"] = min(2 * found["lr"], 5e-4)
+            if (
+                not prunes_in_training(config)
+                and (family := FAMILIES.get(source.config.model_type))
+                and not family.shares_blocks
+            ):
+                found["freeze_layers"] = source.config.num_hidden_layers // 2
     return found
 
 

@@ -38,7 +38,7 @@ from qresearch.runs.checks import (
 from .choice import Choice, default_model
 from .defaults import with_defaults
 from .folder import stored_defaults
-from ..sparsity.table import PRUNINGS, resolve_pruning
+from ..sparsity.table import prunes_in_training, resolve_pruning
 from ..training.events import Callback
 from ..training.trackers import check_trackers
 
@@ -76,8 +76,7 @@ class Plan:
     @property
     def prunes_in_training(self) -> bool:
         "Then there is no dense model of this run's own to compare with."
-        scheduled = self.config.pruning is not None and PRUNINGS[self.config.pruning].schedule is not None
-        return scheduled or (self.structured and self.config.method != "none")
+        return prunes_in_training(self.config)
 
     @property
     def about(self) -> dict[str, Any]:
