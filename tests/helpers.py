@@ -75,7 +75,7 @@ def first_gradients(**parameters):
         def on_pre_optimizer_step(self, args, state, control, model, **_):
             found.update({name: value.grad.clone() for name, value in model.named_parameters()})
 
-    plan, found = plan_for(**parameters), {}
+    plan, found = plan_for(**parameters, lazy_embeddings=False), {}
     job = training_job(plan, start_model(plan, plan.source, Path()))
     assert len(set(job.train.tokens.lengths)) > 2
     trainer = make_trainer(job, network := job.network(), 1, Path("scratch"), [], (0, 1))

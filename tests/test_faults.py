@@ -37,7 +37,7 @@ def test_a_second_process_in_the_folder_is_refused_and_harms_nothing(quick):
 
     refused = []
     assert qr.run(**quick, out="run", callbacks=intrude).result["training"]["resumed_from_step"] == 0
-    assert refused == [10, 20, 30]
+    assert refused == [0, 10, 20, 30]
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def codes(run, variant):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_exported_after_losing_heads_and_keeps_its_answers(quick, toys, family):
     structured = {"sparsity": 0.5, "pattern": "structured", "structures": "heads,neurons", "calibration_rows": 32}
-    trained = qr.run(**quick | {"model": toys(family), "max_steps": 2})
+    trained = qr.run(**quick | {"model": toys(family), "max_steps": 2, "head_start": "random"})
     more = {"model": trained.path, "method": "none", "quantize": "int8,int4", "trim_vocabulary": True}
     run = qr.run(**quick | more | structured)
     variants = run.result["variants"]
@@ -122,7 +122,7 @@ def test_int4_is_packed_on_disk_and_multiplied_as_it_is(dense):
 
 def test_gptq_is_nearer_than_rounding_to_the_nearest_on_held_out_rows(finished):
     run, baseline = (qr.run(**finished, quantize="int4", rounding=rounding) for rounding in ("gptq", "nearest"))
-    texts = list(qr.load_task(finished["task"]).splits["test"]["text"])
+    texts = toy_texts(200)
     assert distance(run, "int4", texts=texts) < distance(baseline, "int4", texts=texts)
 
 

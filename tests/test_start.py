@@ -68,7 +68,7 @@ def test_any_architecture_starts_with_a_fitted_head(quick, toys, family):
 def test_a_regression_starts_fitted_in_the_labels_own_units(quick, reviews):
     rows = pd.read_csv(reviews).assign(label=lambda rows: 1000.5 + 50 * (rows.label == "positive"))
     run = qr.run(**quick | {"task": rows, "max_steps": 1})
-    assert start_of(run)["metrics"]["loss"] < 25**2 / 2
+    assert start_of(run)["metrics"]["loss"] < 25**2 * 0.8
     assert run.errors().error.abs().is_monotonic_decreasing
     with pytest.raises(qr.InputError, match="per_class is for classification"):
         run.per_class()

@@ -79,6 +79,7 @@ def test_gradients_do_not_depend_on_how_a_step_is_split(quick, toys, limit, monk
 
 
 def test_the_best_epoch_is_the_one_that_is_saved(quick):
+    quick = quick | {"head_start": "random"}
     first = qr.run(**quick | {"epochs": 1, "schedule": "constant", "warmup": 0})
     with patch.object(monitor.BestEpoch, "_rank", lambda self, entry: -entry["step"]):
         longer = qr.run(**quick | {"epochs": 3, "schedule": "constant", "warmup": 0})

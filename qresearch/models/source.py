@@ -209,8 +209,9 @@ def find_model(name: str, trust_remote_code: bool = False, revision: str | None 
     try:
         with hub_or_cache(folder is None and not name.startswith(("/", ".", "~"))):
             file = cached_file(location, "config.json", revision=None if folder else revision)
+            commit = Path(file).parent.name  # The cache names a snapshot by it. Every other file comes from the same.
             config = AutoConfig.from_pretrained(
-                location, trust_remote_code=trust_remote_code, revision=None if folder else revision
+                location, trust_remote_code=trust_remote_code, revision=None if folder else commit
             )
     except Exception as error:  # The network, the Hub and the config classes share no kind of error.
         advice = (
@@ -223,5 +224,4 @@ def find_model(name: str, trust_remote_code: bool = False, revision: str | None 
     if folder:
         saved, revision = description(folder), content_hash(weight_files(folder))
         return Source(location, revision, config, saved, trust_remote_code, device_map=saved.get("device_map"))
-    commit = Path(file).parent.name  # The cache names a snapshot by it.
     return Source(location, commit, config, {}, trust_remote_code)

@@ -64,9 +64,9 @@ def logistic_heads(
 
 
 def ridge_heads(features: np.ndarray, values: np.ndarray) -> Iterator[Linear]:
-    scaled, mean, scale = _scaled(features.astype(float))
+    "The penalty follows the features' whole length, as the noise of dropout does."
     for penalty in (10, 1, 0.1, 0.01):
-        yield _unscaled(ridge_head(scaled, values, penalty), mean, scale)
+        yield ridge_head(features.astype(float), values, penalty * float(np.square(features).sum(1).mean()))
 
 # %% ../../nbs/api/objectives/linear.ipynb #ad8f7992
 def fitted_temperature(logits: np.ndarray, labels: np.ndarray) -> float:

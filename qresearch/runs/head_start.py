@@ -83,6 +83,9 @@ def fit_head(plan: Plan, model: nn.Module, keeps_zeros: bool) -> str:
     with autocast():
         features, held = (head_features(model, rows.tokens, matmul) for rows in (train, validation))
     head = objective.best_head(features, train.targets, held, validation.truths)
+    if objective.labels:
+        softness = 0.45 * np.sqrt(features.var(0).sum() / np.square(features).sum(1).mean())
+        head = Linear(softness * head.weight, softness * head.bias)
     if own := _own_head(plan, features):
         fitted, mapped = (objective.score(each(held), validation.truths)["accuracy"] for each in (head, own))
         if fitted <= mapped + len(held) ** -0.5:

@@ -140,8 +140,9 @@ def caveats(plan: Plan, data: dict[str, Any], failed: dict[str, str], untrained:
         f"This run was limited to {plan.config.limit} rows of each split.": data["limited"],
         f"{sum(data['dropped'].values()):,} rows had no text or no label and were left out.": data["dropped"],
         f"{shared:,} of the reported rows also stand in the training rows.": shared,
-        "The model's head was for other labels, and was replaced by a fresh one.": plan.config.method != "none"
-        and plan.config.head_start != "fitted"
+        "The model's head was for other labels, and was replaced by a fresh one for these.": plan.config.method
+        != "none"
+        and plan.choice is None
         and plan.fresh_head
         and plan.source.labels is not None,
         "Pruning was not compared with a dense model, since baseline is False.": plan.prunes_in_training

@@ -6,7 +6,6 @@
 __all__ = ['Job', 'parameter_counts', 'make_trainer', 'fit']
 
 # %% ../../nbs/api/training/fit.ipynb #b8e1423e
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -122,9 +121,9 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
     "Train `job.model` in place, from its last checkpoint if it has one. Returns the run's record, and the masks."
     config, network = job.config, job.network()
     counts = parameter_counts(network)
-    checkpoint, began = from_writer(lambda: last_good_checkpoint(checkpoints)), time.perf_counter()
+    checkpoint = from_writer(lambda: last_good_checkpoint(checkpoints))
     start = job.head_start() if job.head_start and not checkpoint else None
-    start_seconds, fresh_head = time.perf_counter() - began, job.fresh_head and not job.head_start
+    fresh_head = job.fresh_head and not job.head_start
     start_alike(network)
     per_epoch, steps = step_counts(config, len(job.train.tokens))
     schedule, precision = _schedule(job, steps), job.hardware.precision(config.precision)
@@ -180,7 +179,7 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
             trainer._load_from_checkpoint(str(checkpoint))
         if start:
             with job.hardware.autocast(config.precision):
-                best.evaluate(0, steps, epoch=0.0, start=start, seconds=start_seconds)
+                best.evaluate(0, steps, epoch=0.0, start=start)
         if resumed < steps and not best.exhausted:
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         best.keep_best()

@@ -104,8 +104,9 @@ class BestEpoch(Plugin):
         self.weights: dict[str, Tensor] = {}
         self._saved = time.monotonic()
 
-    def _rank(self, entry: dict[str, Any]) -> tuple[float, float]:
-        return 0 if self.metric in LOSSES else entry["metrics"][self.metric], -entry["metrics"]["loss"]
+    def _rank(self, entry: dict[str, Any]) -> tuple[float, bool, float]:
+        loss = entry["metrics"]["loss"]
+        return -loss if self.metric in LOSSES else entry["metrics"][self.metric], entry["step"] > 0, -loss
 
     def evaluate(self, step: int, last: int, **facts: Any) -> None:
         entry: dict[str, Any] = {"step": step} | facts | self.score()
