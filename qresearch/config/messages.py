@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .process import shared
 from .ranks import is_writer
 
 # %% ../../nbs/api/config/messages.ipynb #112682a4
@@ -29,6 +30,7 @@ def say(message: str, warning: bool = False) -> None:
         print(message, file=sys.__stderr__ if hasattr(sys.stderr, "watch_fd_thread") else sys.stderr, flush=True)
 
 # %% ../../nbs/api/config/messages.ipynb #84a9e42a
+@shared
 @contextmanager
 def quiet() -> Iterator[None]:
     "Hold back the libraries' routine chatter; errors still get through."

@@ -15,6 +15,7 @@ import numpy as np
 
 from ..config.errors import InputError, listing
 from .columns import Columns, choose_columns
+from .decoding import check_characters
 from .holdout import hold_out, same_text
 from .labels import class_names, infer_objective, label_key, parse_scores
 from .table import Table
@@ -87,10 +88,8 @@ def _check_unicode(tables: list[Table], columns: Columns) -> None:
     for table in tables:
         for name in filter(table.matches, columns.names()):
             for row, cell in enumerate(table[name]):
-                if not cell.isascii() and cell.encode(errors="ignore").decode() != cell:
-                    raise InputError(
-                        f"{table.place(row)}: {name!r} holds half of a character (a lone surrogate). Mend or remove it."
-                    )
+                if not cell.isascii():
+                    check_characters(cell, f"{table.place(row)}: {name!r}")
 
 # %% ../../nbs/api/data/assembly.ipynb #aec74f19
 def _class_ids(cells: list[str], names: list[str], codes: tuple[str, ...], place: Callable[[str], str]) -> list[int]:

@@ -13,6 +13,7 @@ from datasets import Dataset
 
 from ..config.errors import InputError, listing
 from .assembly import Schema
+from .decoding import check_characters
 from .record_tasks import cells, record_task
 from .table import Table
 from .task import Task
@@ -93,7 +94,7 @@ def _conversations(table: Table, schema: Schema) -> Iterator[tuple[str, Any]]:
 
 
 def _checked(place: str, given: Any) -> list[dict[str, str]]:
-    turns = turns_of(given, place)
+    check_characters(turns := turns_of(given, place), place)
     if not any(turn["role"] == "assistant" and turn["content"].strip() for turn in turns):
         raise InputError(f"{place}: the conversation has no assistant turn to learn from. Add one, or remove the row.")
     return turns

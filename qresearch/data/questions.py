@@ -14,6 +14,7 @@ from datasets import Dataset, Features, List, Value
 
 from ..config.errors import InputError, listing
 from .assembly import Schema
+from .decoding import check_characters
 from .record_tasks import cells, record_task
 from .table import Table
 from .task import Task
@@ -81,6 +82,7 @@ def _row(place: str, record: dict[str, Any], moved: list[str]) -> dict[str, Any]
     question, context = record.get("question"), record["context"]
     if not (isinstance(question, str) and isinstance(context, str) and question.strip() and context.strip()):
         raise InputError(f"{place} has no question or no context. Fill it in, or remove the row.")
+    check_characters(record, place)
     try:
         answers = _answers(record)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):

@@ -208,6 +208,8 @@ def load_adapter(adapter: Source, device: str = "cpu") -> PeftModel:
     import_bitsandbytes()
     base = base_of(adapter)
     base.config.pad_token_id = adapter.config.pad_token_id
+    if adapter.saved["base"].get("foreign") and base.labels and len(base.labels) == len(adapter.labels or ()):
+        base.config.id2label = adapter.config.id2label  # The base's head, if it is used, keeps its order.
     model = PeftModel.from_pretrained(load_model(base, adapter.labels, device), adapter.location, torch_device=device)
     if (file := Path(adapter.location, _MASKS)).exists():
         for name, bits in load_file(file).items():
@@ -218,6 +220,8 @@ def load_adapter(adapter: Source, device: str = "cpu") -> PeftModel:
 
 def float_model(source: Source, device: str = "cpu") -> PreTrainedModel:
     "The model of `source`; an adapter's is merged."
-    return (
-        merged(load_adapter(source, device)).to(device) if "base" in source.saved else load_model(source, device=device)
-    )
+    if "base" not in source.saved:
+        return load_model(source, device=device)
+    model = load_adapter(source, device)
+    # Others' adapters may be of any kind of LoRA, which peft knows how to merge.
+    return model.merge_and_unload() if source.saved["base"].get("foreign") else merged(model).to(device)

@@ -17,6 +17,8 @@ from functools import cache
 import psutil
 import torch
 
+from ..config.process import shared
+
 # %% ../../nbs/api/models/allocator.ipynb #1a7fc8c0
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
@@ -54,6 +56,7 @@ class HoleCollector:
             self.settled = None
 
 
+@shared
 @contextmanager
 def reused_memory() -> Iterator[None]:
     if (libc := _allocator()) is None:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..config.process import shared
 from .allocator import reused_memory
 from .hardware import cpu_flags
 
@@ -93,6 +94,7 @@ def _int_mm(left: Tensor, right: Tensor, **options: Any) -> Tensor:
     return (left.double() @ right.double()).int()
 
 
+@shared
 @contextmanager
 def _integer_products() -> Iterator[None]:
     flags = cpu_flags()

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from ..config.errors import InputError
 from .attention import KeysAndValues, Layout, filler_for, packed_attention
 from .families import FAMILIES, blocks, unwrap
 from .kernels import fast_kernels
@@ -54,11 +55,12 @@ def can_pack(model: nn.Module) -> bool:
     config = unwrap(model).config
     if config.model_type not in FAMILIES or not type(unwrap(model)).__module__.startswith("transformers.models."):
         return False
-    unusual = ("is_decoder", "add_cross_attention", "chunk_size_feed_forward")
+    unusual = ("is_decoder", "add_cross_attention", "chunk_size_feed_forward", "sliding_window")
     # These two rescale rotary positions by the longest sequence in the batch.
     by_length = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
     return (
         not by_length
+        and getattr(config, "is_causal", None) in (None, FAMILIES[config.model_type].causal)
         and not any(getattr(config, name, False) for name in unusual)
         and getattr(config, "inner_group_num", 1) == 1
     )
@@ -123,6 +125,12 @@ class Network(nn.Module):
     def outputs(self, tokens: Tokens) -> np.ndarray:
         "The outputs of all the rows, in their order. Short batches keep a CPU's activations in its cache."
         found, was_training = self.blank(tokens), self.training
+        table = getattr(unwrap(self.model).get_input_embeddings(), "num_embeddings", np.inf)
+        if len(tokens) and (highest := tokens.fields["input_ids"].max()) >= table:
+            raise InputError(
+                f"The tokenizer gives the token {highest}, but the model has embeddings for only {table}. Fine-tune it "
+                "with qr.run, which adds the rows."
+            )
         with self.eval().running():
             for rows in tokens.sorted_batches(768 if self.device.type == "cpu" else 16384):
                 batch = self(**tokens.batch(rows, self.device)).cpu().numpy()

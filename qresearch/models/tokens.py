@@ -44,6 +44,21 @@ class Tokens:
         arrays = {name: values[index] for name, values in self.fields.items()} | {"lengths": lengths}
         return {name: torch.from_numpy(values).to(device, torch.int64) for name, values in arrays.items()}
 
+    def select(self, rows: np.ndarray) -> "Tokens":
+        fields = {name: values.numpy() for name, values in self.batch(rows).items()}
+        return Tokens(fields, fields.pop("lengths"), self.truncated[rows])
+
+    def without_trailing(self, token: int | None) -> "Tokens":
+        "Each row up to its last token that is not `token`; one of nothing else keeps its first."
+        if token is None or not len(self):
+            return self
+        rows = np.repeat(np.arange(len(self)), self.lengths)
+        places = np.arange(len(rows)) - self.starts[rows]
+        lengths = np.maximum.reduceat(np.where(self.fields["input_ids"] == token, 0, places), self.starts) + 1
+        return Tokens(
+            {name: values[places < lengths[rows]] for name, values in self.fields.items()}, lengths, self.truncated
+        )
+
     def in_epoch(self, epoch: int) -> "Tokens":
         "These rows as that epoch of training sees them."
         return self

@@ -20,6 +20,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..config.errors import InputError
 from ..config.parameters import Config
+from ..data.decoding import mended
 from ..data.task import Task, inputs_of, labels_of
 from ..models.networks import network_for
 from ..models.packing import Network
@@ -75,7 +76,7 @@ class Objective(ABC):
     def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
         "Tokens for `training` may be cached, and may leave out rows that teach nothing."
         tokens = (cached_tokens if training else tokenize)(tokenizer, inputs_of(rows), self.about["max_length"])
-        return Examples(tokens, labels := labels_of(rows), labels)
+        return Examples(tokens.without_trailing(self.about.get("skipped_id")), labels := labels_of(rows), labels)
 
     def outputs(self, network: Any, examples: Examples) -> np.ndarray:
         "What `score` and `decode` take: an item for each of the `truths`. `network` may also be a saved graph's."
@@ -94,9 +95,8 @@ class Objective(ABC):
                 f"outputs gives a classifier's logits, and this model is for {self.about['objective']}. Use "
                 "predict_details."
             )
-        return network.outputs(
-            tokenize(tokenizer, checked_inputs(inputs, self.about.get("paired")), self.about["max_length"])
-        )
+        tokens = tokenize(tokenizer, checked_inputs(inputs, self.about.get("paired")), self.about["max_length"])
+        return network.outputs(tokens.without_trailing(self.about.get("skipped_id")))
 
     def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
         "For each of a user's `inputs`, its `prediction` and anything else that is worth knowing."
@@ -185,7 +185,7 @@ def listed_inputs(inputs: Any, of_what: str) -> list:
         raise InputError(
             f"predict takes a list of {of_what}, but got a {type(inputs).__name__}. Put a single input in a list."
         )
-    return list(inputs)
+    return [mended(row) for row in inputs]
 
 
 def checked_inputs(inputs: Any, paired: bool | None) -> list:

@@ -6,6 +6,8 @@
 __all__ = ['GraphAdapter', 'GraphReader']
 
 # %% ../../nbs/api/objectives/graph_reader.ipynb #e4f9e22f
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -32,6 +34,20 @@ class GraphAdapter(nn.Module):
         return self.layers(self.entities[entity] + self.relations[relation] * sign[:, None])
 
 # %% ../../nbs/api/objectives/graph_reader.ipynb #3789b622
+def _layer_masks(config: Any, sees: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor | dict[str, Tensor]:
+    "transformers takes a ready mask as it is, so a sliding window has to be drawn into it."
+
+    def additive(allowed: Tensor) -> Tensor:
+        return torch.where(allowed, 0, torch.finfo(dtype).min).to(dtype)[None, None]
+
+    if not (window := getattr(config, "sliding_window", None)):
+        return additive(sees)
+    near = additive(sees & (positions[:, None] - positions < window))
+    return (
+        {"full_attention": additive(sees), "sliding_attention": near} if getattr(config, "layer_types", None) else near
+    )
+
+
 class GraphReader(LanguageModel):
     adapter: GraphAdapter
 
@@ -57,11 +73,12 @@ class GraphReader(LanguageModel):
         )
         sees = (every <= every[:, None]) & ((branch < 0) | (branch == branch[:, None]))
         embedded = torch.cat([self._embedded(prompt), model.get_input_embeddings()(wanted)])
+        positions = torch.cat([every[:length], length + steps])
         with self.stock_attention():
             output = model.base_model(
                 inputs_embeds=embedded[None],
-                attention_mask=torch.where(sees, 0, torch.finfo(embedded.dtype).min).to(embedded.dtype)[None, None],
-                position_ids=torch.cat([every[:length], length + steps])[None],
+                attention_mask=_layer_masks(model.config, sees, positions, embedded.dtype),
+                position_ids=positions[None],
                 use_cache=False,
             )
         states = output.last_hidden_state[0].to(self.device)[torch.where(steps > 0, every[length:] - 1, length - 1)]

@@ -45,6 +45,11 @@ class TokenLoss(Objective):
                 f"{task.objective} needs a decoder, which {source.location} is not. Choose one such as "
                 f"{GENERATIVE_MODEL}; an encoder learns from plain text with objective='mlm'."
             )
+        if self.head == "causal" and getattr(source.config, "is_causal", True) is False:
+            raise InputError(
+                f"{source.location} has is_causal=False, so each token would see the next, which "
+                f"{task.objective} asks it to predict. Choose another model."
+            )
         if not tokenizer.is_fast:
             raise InputError(
                 f"{task.objective} needs a fast tokenizer, and {source.location} has none. Choose another model."

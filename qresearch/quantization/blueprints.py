@@ -97,5 +97,6 @@ def export_obstacle(model: PreTrainedModel) -> str | None:
     if (activation := getattr(model.config, BLUEPRINTS[family].activation_setting)) not in ACTIVATIONS:
         return f"its activation is {activation!r}, and only {listing(ACTIVATIONS)} are exported"
     if not can_pack(model):
-        return f"it is a {family!r} with its own code, cross-attention, inner groups or length-dependent positions"
+        unusual = "its own code, is_causal, sliding_window, cross-attention, inner groups or length-dependent positions"
+        return f"it is a {family!r} with {unusual}"
     return None

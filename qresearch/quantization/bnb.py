@@ -11,7 +11,8 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from ..models.families import head_names
 from ..models.loading import load_model, load_tokenizer, save_model
-from ..models.source import Source
+from ..models.source import Source, find_model
+from ..objectives.agreement import check_agreement, stock_outputs
 from .order import Order
 
 # %% ../../nbs/api/quantization/bnb.ipynb #b5736f13
@@ -36,3 +37,8 @@ def load_quantized(
 def make_bnb(kind: str, order: Order) -> None:
     model = load_quantized(order.source, kind, order.device, order.config.double_quant)
     save_model(order.out, model, load_tokenizer(order.source), order.source.saved)
+    expected, model = stock_outputs(order.objective, model, order.probe), None
+    saved = load_model(find_model(str(order.out), order.source.trust_remote_code), device=order.device)
+    check_agreement(
+        f"The saved {kind}", stock_outputs(order.objective, saved, order.probe), expected, "Use another variant."
+    )

@@ -47,7 +47,14 @@ class _Writer:
         )
         self.bias = self.node("Where", earlier, self.last_bias, HIDDEN if self.family.causal else self.last_bias)
         if self.head == "classifier":
-            self.classified = self.node("ArgMax", counted if self.family.causal else "attention_mask", axis=1)
+            self.classified = self.node("ArgMax", "attention_mask", axis=1)
+        if self.head == "classifier" and self.family.causal:  # As stock transformers, the last token that does not pad.
+            padding = self.node(
+                "Equal", "input_ids", -1 if self.config.pad_token_id is None else self.config.pad_token_id
+            )
+            self.classified = self.node("ArgMax", self.node("Where", padding, 0, counted), axis=1)
+            seen = self.node("LessOrEqual", self.steps, self.node("Unsqueeze", self.classified, [1, 2]))
+            self.last_bias = self.node("Where", seen, self.last_bias, HIDDEN)
 
     def of_new_tokens(self, values: str, axis: int) -> str:
         "A causal language model's mask also covers the tokens of earlier calls."

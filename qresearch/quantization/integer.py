@@ -6,6 +6,9 @@
 __all__ = ['check_integer', 'make_integer']
 
 # %% ../../nbs/api/quantization/integer.ipynb #3f37931c
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -13,7 +16,9 @@ from transformers import PreTrainedModel
 from ..config.errors import InputError
 from ..config.messages import say
 from ..config.parameters import Config
+from ..models.hardware import usable_threads
 from ..models.loading import load_model, load_tokenizer
+from ..objectives.agreement import check_agreement, stock_outputs
 from .blueprints import export_obstacle
 from .order import Order
 from qresearch.quantization.recipe import (
@@ -25,7 +30,7 @@ from qresearch.quantization.recipe import (
     with_gptq,
     with_input_grids,
 )
-from .runtime import save_onnx
+from .runtime import graph_network, save_onnx
 from .sensitivity import sensitivities, with_more_bits
 from ..sparsity.masks import inherited_masks, prunable
 
@@ -67,9 +72,20 @@ def _described(scheme: Scheme | None, is_table: bool) -> dict[str, Any]:
     return {"bits": 8, "input_scale": "fixed" if grid.scale else "per_token", "smoothed": grid.smoothing is not None}
 
 
+def _check_float_graph(model: PreTrainedModel, order: Order) -> None:
+    "Before any rounding, which could hide a wrong graph."
+    order.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=order.out.parent) as scratch:
+        save_onnx(folder := Path(scratch, "float"), model, {}, load_tokenizer(order.source), order.source.saved)
+        found = graph_network(replace(order.source, location=str(folder)), usable_threads()).outputs(order.probe)
+    expected = stock_outputs(order.objective, model, order.probe)
+    check_agreement("The ONNX graph", found, expected, "Use bnb8, nf4 or fp4.")
+
+
 def make_integer(bits: int, order: Order) -> dict[str, Any]:
     "Returns what became of each large layer, and the record of the recovery."
     config, model = order.config, load_model(order.source, device=order.device).eval()
+    _check_float_graph(model, order)
     kept, recipe = inherited_masks(model), _calibrated(model, plain_recipe(model, bits, config.group_size), order)
     if order.calibration:
         recipe = with_exact_outliers(model, recipe, order.calibration(min(_OUTLIER_ROWS, config.calibration_rows)))

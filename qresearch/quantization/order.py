@@ -22,7 +22,8 @@ from ..sparsity.masks import Masks
 @dataclass(frozen=True)
 class Order:
     """Make the folder `out` from `source`. `calibration` gives at most so many training rows, and is `None` without a
-    train split. `recover` fine-tunes a model in place, keeps the zeros of its masks, and returns its record."""
+    train split. `recover` fine-tunes a model in place, keeps the zeros of its masks, and returns its record.
+    `probe` has a few real rows, to check the result on."""
 
     source: Source
     out: Path
@@ -31,3 +32,4 @@ class Order:
     objective: Objective
     calibration: Callable[[int], Tokens] | None
     recover: Callable[[PreTrainedModel, Masks], dict]
+    probe: Tokens

@@ -6,9 +6,11 @@
 __all__ = ['model_card']
 
 # %% ../../nbs/api/report/card.ipynb #4fbeebd4
-import json
+from typing import Any
 
-from .answer import Result, compared, verdict
+import yaml
+
+from .answer import Result, compared, shipped, verdict
 from .exports import markdown_code, markdown_table, markdown_text
 from .run import repeat_call
 from .style import megabytes, metric_name, points, span, speed
@@ -18,10 +20,30 @@ def _scores(result: Result) -> str:
     metric = result["metric"]
     rows = [
         [name, points(found["metrics"][metric], metric=metric), span(found["interval"], metric=metric)]
-        + [megabytes(found["bytes"]), speed(found["examples_per_second"]), f"{found['sparsity']:.0%}"]
+        + [megabytes(shipped(found)), speed(found["examples_per_second"]), f"{found['sparsity']:.0%}"]
         for name, found in compared(result).items()
     ]
     return markdown_table(["variant", metric_name(metric), "95% interval", "MB", "rows/s", "zeros in the blocks"], rows)
+
+
+_PIPELINES = {"qa": "question-answering", "mlm": "fill-mask"} | dict.fromkeys(("clm", "chat", "kg"), "text-generation")
+
+
+def _metadata(result: Result, variant: str) -> dict[str, Any]:
+    "The Hub takes only its own ids as a `base_model`."
+    data, model = result["data"], result["model"]
+    pipeline = _PIPELINES.get(data["objective"], "text-classification")
+    scores = {
+        "task": {"type": pipeline},
+        "dataset": {"name": data["name"], "type": data["name"], "split": data["reported_on"]},
+        "metrics": [{"type": name, "value": value} for name, value in result["variants"][variant]["metrics"].items()],
+    }
+    return ({"base_model": model["name"]} if model.get("on_hub") else {}) | {
+        "pipeline_tag": pipeline,
+        "tags": ["qresearch", data["objective"]],
+        "metrics": [result["metric"]],
+        "model-index": [{"name": f"{data['name']}-{variant}", "results": [scores]}],
+    }
 
 
 def model_card(result: Result, variant: str | None = None) -> str:
@@ -39,7 +61,7 @@ def model_card(result: Result, variant: str | None = None) -> str:
         "The terms of the starting model and of the data apply to it.",
     ]
     parts = [
-        f"---\ntags: {json.dumps(['qresearch', data['objective']])}\nmetrics: {json.dumps([result['metric']])}\n---",
+        f"---\n{yaml.safe_dump(_metadata(result, variant or result['main']), sort_keys=False)}---",
         "# " + markdown_text(f"{model['name']} on {data['name']}" + (f": {variant}" if variant else "")),
         markdown_text(verdict(result)),
         _scores(result).rstrip(),

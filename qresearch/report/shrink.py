@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..objectives.metrics import LOSSES
-from .answer import effect
+from .answer import against_original, effect, shipped
 from .front import front_figures
 from .page import Html, Report, bullets, join, section, table, tag
 from .run import environment_table, repeat_call
@@ -38,12 +38,14 @@ def shrink_verdict(result: Result) -> str:
     outcome = f"The budget of {_budget(budget)} is met"
     if missed := _budget(budget, winner["misses"]):
         outcome = f"The winner met the budget on the rows for choosing, but misses {missed} on {data['reported_on']}"
+    weights = f" ({base['bytes'] / winner['bytes']:,.1f} times in weights alone)" * bool(winner.get("ship_bytes"))
     ours, theirs = (points(model["score"]["value"], metric=metric) for model in (winner, base))
     return (
-        f"{outcome}: {winner['candidate']} ({winner['variant']}) is {base['bytes'] / winner['bytes']:,.1f} times "
-        f"smaller than the baseline and has {times(winner['speedup'])} its speed. On "
+        f"{outcome}: {winner['candidate']} ({winner['variant']}) is {shipped(base) / shipped(winner):,.1f} times "
+        f"smaller than the baseline{weights} and has {times(winner['speedup'])} its speed. On "
         f"{data['rows'][data['reported_on']]:,} {data['reported_on']} rows it scores {ours} {metric_name(metric)} "
-        f"against {theirs}: {effect(winner['difference'], metric)}. {took}"
+        f"against {theirs}: {effect(winner['difference'], metric)}."
+        f"{against_original(result, {'the winner': winner})} {took}"
     )
 
 

@@ -100,6 +100,12 @@ def checked_skeleton(source: Source, config: Config) -> PreTrainedModel:
         raise InputError(
             f"{source.location} is already quantized. Name the run, or the float model that it was made from."
         )
+    wrappers = [name for name in source.config.architectures or () if name.endswith("ForConditionalGeneration")]
+    if wrappers and (source.head in ("causal", "masked") or source.config.get_text_config() is not source.config):
+        raise InputError(
+            f"{source.location} is a {wrappers[0]}, and as {HEADS[source.head].purpose} only a part of it would be "
+            "loaded. Name a model for text alone, or save its language model by itself."
+        )
     try:
         skeleton = source.skeleton()
     except (ValueError, KeyError) as error:
@@ -158,8 +164,19 @@ def _layers_left(config: Config, skeleton: PreTrainedModel) -> int:
 
 
 def check_tokenizer(
-    config: Config, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase, skeleton: PreTrainedModel
+    config: Config,
+    task: Task,
+    source: Source,
+    tokenizer: PreTrainedTokenizerBase,
+    skeleton: PreTrainedModel,
+    rowless: list[str],
 ) -> None:
+    "`rowless` are the tokens that the model's own tokenizer has beyond its embeddings."
+    if rowless and config.method == "none":
+        raise InputError(
+            f"The tokenizer of {source.location} has tokens that its model has no embeddings for: "
+            f"{listing(rowless, 8)}. They have to be learnt, but method is 'none'. Train, or save it without them."
+        )
     if config.overlap_loss and not (task.paired and tokenizer.sep_token and _layers_left(config, skeleton) > 1):
         raise InputError(
             "overlap_loss needs pairs of texts, and an encoder with a separator token that has, and keeps, two "
@@ -180,6 +197,7 @@ def finished_model(
 ) -> Source:
     "The `teacher` or `baseline` called `name`."
     source = replace(find_model(name, config.trust_remote_code), wanted=objective.head)
+    source = source.numbered_like(objective.labels)
     if source.is_graph and role == "teacher":
         raise InputError(
             f"The teacher {name} is an ONNX graph. Name the run, or the float model that it was made from."

@@ -7,6 +7,7 @@ __all__ = ['Identity', 'make_identity', 'file_stem', 'default_folder', 'stored_r
            'is_finished', 'locked', 'clear_drafts', 'claimed']
 
 # %% ../../nbs/api/runs/folder.ipynb #a9c76827
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -19,19 +20,20 @@ from filelock import FileLock, Timeout
 from ..config.errors import InputError, cause
 from ..config.files import digest, read_json, remove, write_json
 from ..config.parameters import DATA_PARAMETERS, LATEST_DEFAULTS, Config
-from ..models.source import FORMAT, check_format
+from ..data.catalog import task_name
+from ..models.source import FORMAT, check_format, weight_files
 
 # %% ../../nbs/api/runs/folder.ipynb #208fd36c
 Identity = dict[str, Any]
 _PLACES = ("out", "report_to", "defaults", *DATA_PARAMETERS)
 
 
-def make_identity(config: Config, task_name: str, fingerprint: str, revisions: list[str]) -> Identity:
+def make_identity(config: Config, name: str, fingerprint: str, revisions: list[str]) -> Identity:
     defaults = Config().to_dict()
     changed = {
         name: value for name, value in config.to_dict().items() if name not in _PLACES and value != defaults[name]
     }
-    return {"format": FORMAT, "task": task_name, "config": changed, "data": fingerprint, "models": revisions}
+    return {"format": FORMAT, "task": name, "config": changed, "data": fingerprint, "models": revisions}
 
 
 def file_stem(name: str) -> str:
@@ -39,9 +41,24 @@ def file_stem(name: str) -> str:
 
 
 def default_folder(runs: Path, identity: Identity, config: Config) -> Path:
-    "Changed data lands in the same folder, and is noticed there."
-    which_rows = [config.task, config.text, config.text_pair, config.label, config.objective]
-    return runs / f"{file_stem(identity['task'])}-{digest([identity['config'], which_rows], 8)}"
+    "Changed data lands in the same folder, and is noticed there. So does every spelling of a file's path."
+    spellings = [config.task]
+    if not task_name(config.task) and (path := Path(config.task).expanduser()).exists():
+        relative = [os.path.relpath(path.resolve(), start) for start in (runs.resolve().parent, Path.cwd())]
+        spellings = [
+            relative[0],
+            config.task,
+            relative[1],
+            f"./{relative[1]}",
+            str(path.resolve()),
+            os.path.abspath(path),
+        ]
+    columns = [config.text, config.text_pair, config.label, config.objective]
+    folders = [
+        runs / f"{file_stem(identity['task'])}-{digest([identity['config'], [spelling, *columns]], 8)}"
+        for spelling in spellings
+    ]
+    return next((folder for folder in folders if folder.exists()), folders[0])
 
 
 def stored_run(folder: Path) -> dict[str, Any]:
@@ -95,9 +112,11 @@ def _check(folder: Path, identity: Identity) -> None:
 
 
 def is_finished(folder: Path, identity: Identity) -> bool:
-    "A run with a failed variant has a result, and work left."
+    "A run with a failed or deleted variant has a result, and work left."
     _check(folder, identity)
-    finished = (folder / "result.json").is_file() and not read_json(folder / "result.json").get("failed")
+    result = read_json(folder / "result.json") if (folder / "result.json").is_file() else None
+    finished = result is not None and not result.get("failed")
+    finished = finished and all(weight_files(folder / name) for name in (result or {}).get("variants", ()))
     if finished:  # The run may have been killed while it cleared these away.
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)
     return finished

@@ -16,6 +16,7 @@ from ..config.errors import InputError, listing
 from ..config.files import whole, write_text
 from ..config.messages import say
 from ..data.columns import Columns
+from ..data.decoding import mended
 from ..data.files import ending, read_table
 from ..data.roles import sample_rows
 from ..data.task import inputs_of
@@ -117,7 +118,12 @@ def predict_file(
         ),
         index=filled,
     )
-    frame = pd.DataFrame(dict(enumerate(table.columns))).set_axis(table.names, axis=1)
+    if (cells := mended(table.columns)) != table.columns:
+        say(
+            f"{source} holds halves of characters (lone surrogates), which are read and written as \ufffd.",
+            warning=True,
+        )
+    frame = pd.DataFrame(dict(enumerate(cells))).set_axis(mended(table.names), axis=1)
     for name in ("prediction", "probability")[: 2 if predictor.labels else 1]:
         free = next(
             option for option in (name, *(f"{name}_{number}" for number in range(2, 999))) if option not in table.names

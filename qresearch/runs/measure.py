@@ -126,6 +126,7 @@ class Measurer:
             write_predictions(self.folder / "predictions" / f"{stem}.jsonl", objective, outputs, examples.truths)
         found = summaries.pop(headline) | {
             "bytes": predictor.weight_bytes(),
+            "ship_bytes": predictor.ship_bytes(),
             "examples_per_second": speed,
             "latency_seconds": latency,
             "path": predictor.network.path,

@@ -18,10 +18,11 @@ from ..config.messages import quiet, say
 from ..config.parameters import Config
 from ..config.ranks import is_writer
 from ..data.task import Task
-from ..models.source import Source, find_model
+from ..models.source import Source, description, find_model
 from ..report.card import model_card
 from .capacity import advice_on_memory, memory_warning
 from .folder import claimed, is_finished
+from .guest import as_guest
 from qresearch.runs.kinship import (
     compares_with_twin,
     finished_like,
@@ -36,7 +37,7 @@ from .plan import Plan, make_plan
 from .quantizing import quantized_variants
 from .record import Run, open_run, short_classes
 from .result import result_of, with_saved_rows
-from .variants import Made, save_variants
+from .variants import Made, save_variants, stored_variants
 from ..training.checkpoints import drop_old_checkpoints
 from ..training.events import Callback, Events
 from ..training.parallel import from_writer, join_ranks
@@ -81,10 +82,12 @@ def _train(plan: Plan, runs: Path, folder: Path, events: Events | None) -> Train
 
 # %% ../../nbs/api/runs/pipeline.ipynb #4c16adab
 def _finish(plan: Plan, made: Made, baseline: Source | None, folder: Path) -> dict[str, Any]:
-    made.details = quantized_variants(plan, made.last, folder, made.failed)
+    kept = [] if made.expected else [*made.names, *made.details]
+    made.details = quantized_variants(plan, made.last, folder, made.failed, made.details)
     made.names += made.details
     for name in made.names:
-        plan.objective.save(folder / name)
+        if name not in kept:
+            plan.objective.save(folder / name)
     result = result_of(plan if plan.task.origin else with_saved_rows(plan, folder), made, baseline, folder)
     write_text(folder / "README.md", model_card(result))
     for name in result["variants"]:
@@ -95,6 +98,15 @@ def _finish(plan: Plan, made: Made, baseline: Source | None, folder: Path) -> di
     return result
 
 
+def _still_there(plan: Plan, folder: Path) -> Made | None:
+    "What a run with a failed or deleted variant need not make again."
+    if not (folder / "result.json").is_file() or not (made := stored_variants(open_run(folder).result, folder)):
+        return None
+    plan.objective.load(made.last)
+    plan.objective.about |= description(made.last)
+    return made
+
+
 def _execute(plan: Plan, runs: Path) -> Run:
     folder = folder_of(plan, runs)
     if from_writer(lambda: is_finished(folder, identity_of(plan))):
@@ -102,9 +114,12 @@ def _execute(plan: Plan, runs: Path) -> Run:
         return from_writer(lambda: open_run(folder))
     with _working_in(folder, plan) as events:
         baseline = _twin(plan, runs, folder) if compares_with_twin(plan) else plan.baseline
+        stored = from_writer(lambda: _still_there(plan, folder))
         # Popped from a list, so that nothing here holds the model while the quantizers load theirs.
-        trained = [_train(plan, runs, folder, events)]
-        result = from_writer(lambda: _finish(plan, save_variants(plan, trained.pop(), folder), baseline, folder))
+        trained = [] if stored else [_train(plan, runs, folder, events)]
+        result = from_writer(
+            lambda: _finish(plan, stored or save_variants(plan, trained.pop(), folder), baseline, folder)
+        )
         if events:
             measured = {
                 name: found["metrics"] | {key: found[key] for key in ("bytes", "examples_per_second")}
@@ -114,6 +129,7 @@ def _execute(plan: Plan, runs: Path) -> Run:
     return from_writer(lambda: open_run(folder))
 
 # %% ../../nbs/api/runs/pipeline.ipynb #ca887e27
+@as_guest()
 def run_task(
     config: Config, task: Task, runs: Path, callbacks: tuple[Callback, ...] = (), trainings: Path | None = None
 ) -> Run:
@@ -123,6 +139,8 @@ def run_task(
         plan = replace(make_plan(config, task, callbacks, announce=True), trainings=trainings)
         for line in [*repr(task).splitlines(), *short_classes(plan)]:
             say(line)
+        for caution in plan.cautions:
+            say(caution, warning=True)
         return _execute(plan, runs)
 
 

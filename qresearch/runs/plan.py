@@ -6,6 +6,7 @@
 __all__ = ['Plan', 'make_plan']
 
 # %% ../../nbs/api/runs/plan.ipynb #0d1b43c6
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,12 @@ from ..models.hardware import Hardware, detect_hardware
 from ..models.loading import label_order, load_tokenizer
 from ..models.source import Source
 from ..models.tiny import TINY, named_model
+from ..models.tokens import Tokens
+from ..objectives.agreement import probe_tokens
 from ..objectives.base import Examples, Objective, Supervised
 from ..objectives.table import OBJECTIVES
 from ..quantization.table import resolve_quantizers
+from .cautions import grown_table, unknown_tokens
 from qresearch.runs.checks import (
     check_combination,
     check_needs,
@@ -62,6 +66,7 @@ class Plan:
     unlabelled: list[Row] = field(default_factory=list)
     unlabelled_left_out: int = 0
     choice: Choice | None = None
+    cautions: tuple[str, ...] = ()
     trainings: Path | None = None
     _encoded: dict[tuple[str, bool], Examples] = field(default_factory=dict, init=False)
 
@@ -89,6 +94,11 @@ class Plan:
             self._encoded[key] = self.objective.encode(self.tokenizer, rows, training)
         return self._encoded[key]
 
+    def probe(self) -> Tokens:
+        "A few rows to check a variant on: training rows if possible, which a trimmed vocabulary spells alike."
+        rows = sample_rows(next(iter(self.roles.labelled().values())), 4 * self.objective.few_rows, seed=0)
+        return probe_tokens(self.objective.encode(self.tokenizer, rows).tokens)
+
     def calibration(self, rows: int) -> Examples:
         return self.examples(sample_rows(self.roles.train, rows, self.config.seed), training=True)
 
@@ -102,11 +112,16 @@ def _needs_head(source: Source, task: Task) -> bool:
 def _objective(config: Config, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> Objective:
     kind = OBJECTIVES[task.objective]
     about = {"objective": task.objective, "paired": task.paired, "columns": task.columns, "longest": source.longest}
+    about |= source.reading()
     objective = kind(
         task.labels, about | {name: getattr(config, name) for name in ("max_length", "device_map", *kind.parameters)}
     )
     objective.prepare(config, task, source, tokenizer)
     return objective
+
+
+def _table_rows(source: Source) -> int:
+    return getattr(source.config.get_text_config(), "vocab_size", None) or sys.maxsize
 
 
 def _own_tokenizer(source: Source, roles: Roles, unlabelled: list[Row]) -> PreTrainedTokenizerBase:
@@ -152,6 +167,8 @@ def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = (), 
     config = replace(config, from_scratch=config.from_scratch or tiny)
     source = named_model(name, config)
     source = replace(source, wanted=kind.head, blank=config.from_scratch, device_map=config.device_map)
+    if config.defaults != 1 or config.method == "none":
+        source = source.numbered_like(task.labels)
     skeleton = checked_skeleton(source, config)
     config = replace(config, **resolve_pruning(config, skeleton))
     check_needs(config, task, roles, source)
@@ -167,10 +184,16 @@ def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = (), 
 
     tokenizer = _own_tokenizer(source, roles, unlabelled) if tiny else load_tokenizer(source)
     tokenizer.model_max_length, known = config.max_length, len(tokenizer)
+    rowless = tokenizer.convert_ids_to_tokens(list(range(rows := _table_rows(source), known)))
+    known = min(known, rows)
     tokenizer.add_tokens(list(config.new_tokens))
     objective = _objective(config, task, source, tokenizer)
     source = replace(source, new_rows=(known, len(tokenizer)) if len(tokenizer) > known else None)
-    check_tokenizer(config, task, source, tokenizer, skeleton)
+    check_tokenizer(config, task, source, tokenizer, skeleton, rowless)
+    cautions = [
+        *grown_table(source, rowless),
+        *unknown_tokens(source, tokenizer, next(iter(roles.labelled().values()))),
+    ]
 
     teachers = [finished_model(name, "teacher", config, objective, tokenizer) for name in config.teacher]
     baseline = (
@@ -193,4 +216,5 @@ def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = (), 
         unlabelled,
         left_out,
         choice,
+        tuple(cautions),
     )

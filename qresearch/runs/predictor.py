@@ -7,12 +7,16 @@ __all__ = ['Predictor', 'variant_source', 'load', 'export']
 
 # %% ../../nbs/api/runs/predictor.ipynb #fb58220f
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..config.errors import InputError, listing, suggestion
@@ -21,10 +25,10 @@ from ..config.messages import quiet
 from ..config.parameters import Config
 from ..models.adapters import adapter_bytes, load_adapter
 from ..models.compact import expand_folder
-from ..models.hardware import detect_hardware
-from ..models.loading import load_model, load_tokenizer
+from ..models.hardware import detect_hardware, limited_threads
+from ..models.loading import check_single_label, load_model, load_tokenizer
 from ..models.packing import Network
-from ..models.source import DESCRIPTION, GRAPH, Source, check_format, find_model, main_variant
+from ..models.source import DESCRIPTION, GRAPH, Source, check_format, find_model, variant_folder
 from ..objectives.classification import Classification
 from ..objectives.table import OBJECTIVES
 from ..quantization.graph import stored_codes
@@ -43,6 +47,7 @@ def _about(source: Source, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]
         usual
         | {"objective": name, "max_length": min(source.longest or 512, 512), "longest": source.longest}
         | source.saved
+        | source.reading()
     )
 
 
@@ -56,11 +61,13 @@ class Predictor:
     def __init__(self, source: Source, packing: bool = True, device: str = "auto") -> None:
         if not source.has_head:
             raise InputError(f"{source.location} has no trained head, so it cannot predict. Fine-tune it with qr.run.")
+        check_single_label(source)
+        self._turn = threading.RLock()
         hardware, self.source, self.labels = detect_hardware(), source, source.labels or []
         if device == "cpu" or source.is_graph:
             hardware, source = replace(hardware, device="cpu"), replace(source, device_map=None)
         self.device = hardware.device
-        with quiet():
+        with quiet(), torch.random.fork_rng(devices=[]):
             self.tokenizer: PreTrainedTokenizerBase = load_tokenizer(source)
             about = _about(source, self.tokenizer)
             self.objective = OBJECTIVES[about["objective"]](self.labels, about)
@@ -72,16 +79,28 @@ class Predictor:
                 self.model = (load_adapter if "base" in source.saved else load_model)(source, device=hardware.device)
                 self.network = self.objective.network(self.model, packing, hardware.matmul)
 
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        "A call sets the tokenizer's truncation and lends the model our attention, so calls take turns."
+        with self._turn, quiet(), limited_threads():
+            yield
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_turn"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _turn=threading.RLock())
+
     def outputs(self, inputs: Any) -> np.ndarray:
         "A classifier's raw outputs: a row of logits for each input."
-        with quiet():
+        with self._answering():
             return self.objective.logits(self.network, self.tokenizer, inputs)
 
     def predict_details(self, inputs: Any, top_k: int | None = None) -> list[dict[str, Any]]:
         """For each input its `prediction`; for a class also its `probability`, and for a span its `start`. `top_k` adds
         `top`, that many of the likeliest classes, each as `(label, probability)`."""
         if top_k is None:
-            with quiet():
+            with self._answering():
                 return self.objective.answers(self.network, self.tokenizer, inputs)
         if not isinstance(self.objective, Classification):
             raise InputError(f"top_k is for classification, and this model is for {self.objective.about['objective']}.")
@@ -99,6 +118,17 @@ class Predictor:
         "The size of the weight files; an adapter's includes its base."
         own = adapter_bytes(self.source) if "base" in self.source.saved else self.source.weight_bytes()
         return own + sum(file.stat().st_size for file in Path(self.source.location).glob("graph/*.safetensors"))
+
+    def ship_bytes(self) -> int:
+        "Every file that it needs to answer: the folder without its card, and an adapter's base."
+        folder = Path(self.source.location)
+        files = (
+            [*folder.glob("*"), *folder.glob("graph/*")]
+            if self.source.folder
+            else self.source.files()[0].parent.iterdir()
+        )
+        rest = (file for file in files if file.is_file() and file.name != "README.md" and file.suffix != ".safetensors")
+        return self.weight_bytes() + sum(file.stat().st_size for file in set(rest) - set(self.source.files()))
 
     def census(self, embeddings: bool = False) -> dict[str, Any]:
         "The parameters and zeros of what was loaded."
@@ -120,7 +150,7 @@ def variant_source(path: str | os.PathLike, variant: str | None, trust_remote_co
                 f"The run in {folder} has no variant {variant!r}, only {listing(variants)}. "
                 f"{suggestion(str(variant), variants)}"
             )
-        folder = folder / variant if variant else main_variant(folder) or folder
+        folder = variant_folder(folder, variant)
     elif variant is not None and folder.name != variant and not (folder / "run.json").is_file():
         raise InputError(
             f"{folder} is not a run, so it has no variant {variant!r}. Give the folder that holds result.json."

@@ -16,6 +16,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ..config.errors import cause
+from ..config.files import remove
 from ..config.messages import say
 from ..data.roles import sample_rows
 from ..data.task import texts_of
@@ -23,6 +24,7 @@ from ..models.compact import is_compact
 from ..models.loading import load_model, load_tokenizer, save_model
 from ..models.networks import network_for
 from ..models.source import Source, find_model
+from ..objectives.agreement import check_agreement, stock_outputs
 from ..quantization.order import Order
 from ..quantization.table import QUANTIZERS
 from ..quantization.vocabulary import trim_vocabulary
@@ -34,12 +36,13 @@ from ..training.fit import Job, fit
 
 # %% ../../nbs/api/runs/quantizing.ipynb #7fc79b40
 @contextmanager
-def surviving(name: str, failed: dict[str, str]) -> Iterator[None]:
-    "Note an error of the variant `name` in `failed`, and carry on."
+def surviving(name: str, failed: dict[str, str], folder: Path) -> Iterator[None]:
+    "Note an error of the variant `name` in `failed`, leave nothing of it in the run's `folder`, and carry on."
     try:
         yield
     except Exception as error:  # Whatever the libraries under a quantizer may raise.
         failed[name] = f"{type(error).__name__}: {cause(error)}"
+        remove(folder / name)
         say(f"The variant {name} failed ({failed[name]}). The others go on.")
 
 # %% ../../nbs/api/runs/quantizing.ipynb #d5dd9be5
@@ -60,8 +63,13 @@ def _recover(plan: Plan, source: Source, checkpoints: Path, model: PreTrainedMod
 def _trim(plan: Plan, source: Source, out: Path) -> dict[str, Any]:
     assert plan.roles.train is not None
     model, texts = load_model(source), [text for row in texts_of(plan.roles.train) for text in row]
+    before = stock_outputs(plan.objective, model, plan.probe())
     tokenizer = trim_vocabulary(model, load_tokenizer(source), texts)
     save_model(out, model, tokenizer, source.saved, compact=is_compact(Path(source.location)))
+    saved, rows = load_model(find_model(str(out), source.trust_remote_code)), replace(plan, tokenizer=tokenizer).probe()
+    check_agreement(
+        "The trimmed model", stock_outputs(plan.objective, saved, rows), before, "Leave out trim_vocabulary."
+    )
     return {"vocabulary": {"before": source.config.vocab_size, "after": len(tokenizer)}}
 
 
@@ -69,24 +77,34 @@ def make_quantized(plan: Plan, name: str, source: Source, folder: Path) -> dict[
     plan = replace(plan, tokenizer=load_tokenizer(source))  # A trimmed model has its own.
     calibration = None if plan.roles.train is None else lambda rows: plan.calibration(rows).tokens
     recover = partial(_recover, plan, source, folder / "checkpoints" / name)
-    order = Order(source, folder / name, plan.config, plan.hardware.device, plan.objective, calibration, recover)
+    order = Order(
+        source, folder / name, plan.config, plan.hardware.device, plan.objective, calibration, recover, plan.probe()
+    )
     details = QUANTIZERS[name].make(order)
     return {"quantization": details} if details else {}
 
 
-def quantized_variants(plan: Plan, start: Path, folder: Path, failed: dict[str, str]) -> dict[str, dict[str, Any]]:
-    "Make the trimmed and quantized variants of the float model in `start`. Returns the details of each that was made."
+def quantized_variants(
+    plan: Plan, start: Path, folder: Path, failed: dict[str, str], kept: dict[str, dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
+    """Make the trimmed and quantized variants of the float model in `start`, besides those `kept` from before. Returns
+    the details of each that there is."""
     config, made = plan.config, {}
-    if config.trim_vocabulary:
+    if "trimmed" in kept:
+        made["trimmed"], start = kept["trimmed"], folder / "trimmed"
+    elif config.trim_vocabulary:
         say("Trimming the vocabulary")
-        with surviving("trimmed", failed):
+        with surviving("trimmed", failed, folder):
             made["trimmed"] = _trim(plan, find_model(str(start), config.trust_remote_code), folder / "trimmed")
         if "trimmed" in failed:
             failed |= dict.fromkeys(config.quantize, "it is made from trimmed")
             return made
         start = folder / "trimmed"
     for name in config.quantize:
+        if name in kept:
+            made[name] = kept[name]
+            continue
         say(f"Quantizing to {name}")
-        with surviving(name, failed):
+        with surviving(name, failed, folder):
             made[name] = make_quantized(plan, name, find_model(str(start), config.trust_remote_code), folder)
     return made

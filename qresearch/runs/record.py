@@ -155,7 +155,7 @@ def caveats(plan: Plan, data: dict[str, Any], failed: dict[str, str], untrained:
         for role, found in left_out.items()
         for why, count in found.items()
     ]
-    return [*failures, *plan.task.caveats, *counted, *short_classes(plan)] + [
+    return [*failures, *plan.cautions, *plan.task.caveats, *counted, *short_classes(plan)] + [
         note for note, holds in possible.items() if holds
     ]
 

@@ -38,6 +38,7 @@ from ..objectives.token_loss import GENERATIVE_MODEL
 from ..quantization.blueprints import export_obstacle
 from ..report.benchmark import benchmark_report
 from ..report.page import Report
+from ..runs.guest import as_guest
 from ..runs.kinship import BARE
 from ..runs.pipeline import run_task
 from ..runs.plan import Plan, make_plan
@@ -170,6 +171,7 @@ def _races(plan: Plan, settings: dict[str, Any]) -> list[dict[str, Any]]:
     return found
 
 
+@as_guest()
 def benchmark(**parameters: Any) -> Report:
     """Time training and prediction beside stock transformers, and compare their scores. `nbs/benchmark.ipynb` lists the
     parameters."""

@@ -28,6 +28,7 @@ from ..objectives.intervals import mean_with_interval
 from ..report.outliers import outliers_report
 from ..report.page import Report
 from ..runs.entry import config_and_task
+from ..runs.guest import as_guest
 from ..runs.kinship import BARE
 from ..runs.pipeline import run_task
 from ..runs.plan import make_plan
@@ -143,6 +144,7 @@ class Outliers:
         return self.report()._repr_html_()
 
 
+@as_guest()
 def outliers(run: Any = None, **parameters: Any) -> Outliers:
     """The outlier dimensions of `run`, or of several runs; those of one model and task count as its seeds. `factor`
     says how many times the mean variance makes an outlier, and `rows` how many training rows are read."""

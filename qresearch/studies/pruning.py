@@ -23,6 +23,7 @@ from ..models.source import FORMAT
 from ..report.page import Report
 from ..report.pruning import pruning_report
 from ..runs.entry import config_and_task
+from ..runs.guest import as_guest
 from ..runs.kinship import BARE
 from ..runs.pipeline import run_task
 from ..runs.predictor import load
@@ -104,6 +105,7 @@ def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, A
     }
 
 
+@as_guest()
 def compare_pruning(**parameters: Any) -> Report:
     "Compare the pruning methods. `nbs/sparsity.ipynb` lists the parameters. Finished runs under `out` are reused."
     settings, shared = split_settings(

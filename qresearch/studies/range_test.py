@@ -24,6 +24,7 @@ from ..models.tokens import Tokens
 from ..report.page import Html
 from ..report.style import PALETTE, figure, side_by_side
 from ..runs.entry import config_and_task
+from ..runs.guest import as_guest
 from ..runs.learning import start_model, training_job
 from ..runs.plan import make_plan
 from ..sparsity.schedules import Schedule
@@ -89,6 +90,7 @@ class _Losses(Plugin):
         control.should_training_stop |= self.losses[-1] > 4 * max(self.losses[:5])
 
 
+@as_guest()
 def range_test(
     task: Any = None, low: float = 1e-6, high: float = 1e-1, steps: int = 100, **parameters: Any
 ) -> RangeTest:

@@ -23,6 +23,7 @@ from ..report.page import Report
 from ..report.search import search_report, search_verdict
 from ..runs.entry import config_and_task
 from ..runs.folder import file_stem
+from ..runs.guest import as_guest
 from ..runs.kinship import identity_of
 from ..runs.plan import Plan, make_plan
 from ..runs.record import environment
@@ -136,6 +137,7 @@ def _findings(trials: Trials, plan: Plan) -> dict[str, Any]:
     }
 
 
+@as_guest()
 def search(task: Any = None, *, space: Any = None, name: str | None = None, **parameters: Any) -> Search:
     """Search `space` with Optuna, and save the winner as the section `name` of settings.ini. It takes the parameters of
     `run`, and `trials`, `workers` and `backend`."""

@@ -22,6 +22,7 @@ from ..report.page import Report
 from ..report.shrink import shrink_report, shrink_verdict
 from ..runs.entry import config_and_task
 from ..runs.folder import file_stem
+from ..runs.guest import as_guest
 from ..runs.kinship import BARE, PRUNING, QUANTIZING
 from ..runs.pipeline import run_task
 from ..runs.plan import Plan, make_plan
@@ -162,6 +163,7 @@ def _baseline_plan(task: Any, given: dict[str, Any]) -> Plan:
     return plan
 
 
+@as_guest()
 def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shrunk:
     """The smallest model that loses at most `max_drop` points; or the best one within `max_bytes`, or with
     `min_speedup`. They can be combined. `minutes` limits the search, and `margin` is the allowance for noise."""

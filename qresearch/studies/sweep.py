@@ -13,6 +13,7 @@ from ..config.axes import config_names
 from ..config.messages import say
 from ..config.parameters import PARAMETERS
 from ..config.settings import find_settings
+from ..runs.guest import as_guest
 from ..runs.pipeline import run_task, train_ahead
 from .grid import Planned, plan_grid
 from .settings import call_of, out_folder, split_settings, with_stored_defaults
@@ -77,6 +78,7 @@ def _carry_out(
     return [done[index] for index in range(len(cells))]
 
 
+@as_guest()
 def sweep(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Study:
     """A run for each combination of the parameters that are lists, and their table. It takes the parameters of `run`,
     and `workers` and `backend`. Finished runs under `out` are reused."""

@@ -24,6 +24,7 @@ from ..objectives.intervals import mean_with_interval
 from ..report.page import Report
 from ..report.tiny import tiny_report
 from ..runs.entry import config_and_task
+from ..runs.guest import as_guest
 from ..runs.kinship import BARE
 from ..runs.pipeline import run_task
 from ..runs.plan import make_plan
@@ -122,6 +123,7 @@ class _Study:
         }
 
 
+@as_guest()
 def compare_tiny(**parameters: Any) -> Report:
     "Compare the tiny models. `nbs/tiny.ipynb` lists the parameters. Finished runs under `out` are reused."
     settings, shared = split_settings(parameters, _SETTINGS, ["data", "limit", "seed", "precision", "defaults", "out"])

@@ -26,7 +26,7 @@ from ..config.errors import InputError, cause, without_secrets
 from ..config.files import DiskFullError
 from ..config.values import choice, whole_number
 from ..models.allocator import release_memory
-from ..models.hardware import limit_threads
+from ..models.hardware import usable_threads
 from .settings import Settings
 
 # %% ../../nbs/api/studies/workers.ipynb #3241d218
@@ -67,7 +67,7 @@ def _leave_with(parent: int) -> None:
 
 
 def _environment(slot: int, workers: int) -> dict[str, str]:
-    found = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, limit_threads() // workers))}
+    found = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_threads() // workers))}
     if count := torch.cuda.device_count():
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
         found["CUDA_VISIBLE_DEVICES"] = visible[slot % count]

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Sampler
 from transformers import PrinterCallback, Trainer, TrainerState
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from ..config.errors import InputError
+from ..config.errors import InputError, cause
 from ..config.files import read_json, whole, write_json
 from ..config.ranks import is_writer, process_count, rank
 from ..models.allocator import HoleCollector
@@ -225,6 +225,15 @@ class RaggedTrainer(Trainer):
             self.state.save_to_json(str(draft / "trainer_state.json"))
             seal(draft)
         drop_old_checkpoints(root)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        try:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        except Exception as error:  # Pickle, the archive and the optimizer share no kind of error.
+            raise InputError(
+                f"The optimizer's state in {checkpoint} cannot be read ({cause(error)}). Resume with the versions that "
+                "wrote it, or delete that folder to go on from the checkpoint before it."
+            ) from None
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         folder = Path(resume_from_checkpoint)
