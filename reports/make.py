@@ -28,28 +28,43 @@ class Entry(NamedTuple):
 FOLDER = Path(__file__).parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+FIRST_DEFAULTS = {"defaults": 1}  # See "Editions of the defaults" in docs/training.md.
 NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
 REPORTS = {
-    "rte": Entry("One run with the defaults: MiniLM on RTE, dense and int8", "train", [{"task": "rte"}]),
+    "rte": Entry("One run with the defaults on RTE: dense and int8", "train", [{"task": "rte"}]),
+    "banking77": Entry(
+        "77 intents from 8 rows each, beside the cheap rivals", "train", [{"task": "banking77", "shots": 8} | NO_CURVE]
+    ),
     "shrink": Entry(
         "The smallest model within one point of MiniLM, on emotion and on SST-2",
         "shrink",
-        [{"task": "emotion", "max_drop": 1}, {"task": "sst2", "max_drop": 1, "epochs": 1, "minutes": 35}],
+        [
+            {"task": "emotion", "max_drop": 1} | FIRST_DEFAULTS,
+            {"task": "sst2", "max_drop": 1, "epochs": 1, "minutes": 35} | FIRST_DEFAULTS,
+        ],
     ),
     "glue": Entry(
         "Four GLUE tasks over three seeds: dense, pruned and int8, beside published figures",
         "sweep",
         [
             {"task": "rte,mrpc,stsb,cola", "seed": "0,1,2", "sparsity": 0.5, "pruning": "sparsegpt", "workers": 2}
+            | {"calibration_rows": 128}
             | NO_EXTRAS
         ],
     ),
     "benchmark": Entry(
         "Training and prediction speed, against stock transformers, peft and ONNX Runtime", "benchmark", [{}]
     ),
+    "training": Entry(
+        "Training speed alone, against the stock Trainer",
+        "benchmark",
+        [{"training_only": True, "steps": 4} | dict.fromkeys(("decoder", "chat_tasks", "score_tasks"), "none")],
+    ),
     "sparsity": Entry(
-        "Every pruning method at several sparsities", "sparsity", [{"epochs": "0.2,0.3,0.7,0.8", "lr": "7e-4,3e-4"}]
+        "Every pruning method at several sparsities",
+        "sparsity",
+        [{"epochs": "0.2,0.3,0.7,0.8", "lr": "7e-4,3e-4"} | FIRST_DEFAULTS],
     ),
     "quantization": Entry(
         "A finished DistilBERT for SST-2, in int8 and int4",
@@ -67,12 +82,16 @@ REPORTS = {
                 "limit": 3200,
                 "epochs": 1,
             }
+            | FIRST_DEFAULTS
         ],
     ),
     "tiny": Entry(
         "EmbBERT and its kin: score against bytes on four tasks",
         "tiny",
-        [{"epochs": "0,0,0,0,0,0,2,0", "teacher_epochs": 1, "student_tasks": "snips", "corpus_epochs": 6}],
+        [
+            {"epochs": "0,0,0,0,0,0,2,0", "teacher_epochs": 1, "student_tasks": "snips", "corpus_epochs": 6}
+            | FIRST_DEFAULTS
+        ],
     ),
     "qa": Entry("Question answering on SQuAD", "train", [{"task": "squad"} | NO_CURVE]),
     "language": Entry(

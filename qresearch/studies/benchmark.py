@@ -26,7 +26,7 @@ from ..config.files import digest, read_json, write_json
 from ..config.messages import quiet, say
 from ..config.parameters import DEFAULT_MODEL
 from ..config.settings import find_settings, make_config
-from ..config.values import TEXT, several, whole_number
+from ..config.values import SWITCH, TEXT, several, whole_number
 from ..data.sources import task_for
 from ..data.task import LABELLED_TEXTS
 from ..models.families import is_causal
@@ -128,6 +128,7 @@ _SETTINGS: dict[str, tuple[Any, Any]] = {
     "decoder": ("EleutherAI/pythia-70m-deduped", several(TEXT)),
     "chat_tasks": ("gsm8k", several(TEXT)),
     "chat_model": (GENERATIVE_MODEL, TEXT),
+    "training_only": (False, SWITCH),
     "rounds": (5, whole_number(1)),
     "steps": (3, whole_number(1)),
     "score_tasks": ("rte,mrpc", several(TEXT)),
@@ -149,10 +150,12 @@ def _plan(parameters: dict[str, Any], **more: Any) -> Plan:
     return make_plan(replace(config, out=None), task)
 
 
-def _prepare_races(plan: Plan, folder: Path) -> list[str]:
+def _prepare_races(plan: Plan, folder: Path, training_only: bool) -> list[str]:
     "Make in `folder` the files for the races that `plan` can enter, and name those races."
     if plan.task.objective == "chat":
         return [CHAT_WORK]
+    if training_only:
+        return ["training"]
     skeleton = plan.source.skeleton()
     with_int8 = not is_causal(skeleton) and not export_obstacle(skeleton)  # The peer cannot trace a decoder's cache.
     prepare_files(plan, folder, with_int8)
@@ -162,7 +165,7 @@ def _prepare_races(plan: Plan, folder: Path) -> list[str]:
 def _races(plan: Plan, settings: dict[str, Any]) -> list[dict[str, Any]]:
     found = []
     with tempfile.TemporaryDirectory() as folder:
-        for work in _prepare_races(plan, Path(folder)):
+        for work in _prepare_races(plan, Path(folder), settings["training_only"]):
             say(f"Timing {work} of {plan.config.model} on {plan.task.name}")
             precision = "fp32" if "prediction" in work else plan.hardware.precision(plan.config.precision)
             about: dict[str, Any] = {"work": work, "task": plan.task.name, "model": Path(plan.source.location).name}
