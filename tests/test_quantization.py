@@ -20,11 +20,14 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import qresearch as qr
 from qresearch.models.families import FAMILIES
+from qresearch.models.features import mean_features
 from qresearch.models.surgery import matrix
+from qresearch.models.tokens import tokenize
 from qresearch.models.toys import toy_model, toy_texts
 from qresearch.quantization.engine import open_session
 from qresearch.quantization.export import onnx_model
 from qresearch.quantization.graph import stored_codes
+from qresearch.quantization.recipe import Scheme, simulated, with_gptq
 from qresearch.quantization.table import QUANTIZERS, Quantizer
 from qresearch.sparsity.masks import prunable
 from qresearch.training.trainer import RaggedTrainer
@@ -121,9 +124,18 @@ def test_int4_is_packed_on_disk_and_multiplied_as_it_is(dense):
 
 
 def test_gptq_is_nearer_than_rounding_to_the_nearest_on_held_out_rows(finished):
-    run, baseline = (qr.run(**finished, quantize="int4", rounding=rounding) for rounding in ("gptq", "nearest"))
-    texts = toy_texts(200)
-    assert distance(run, "int4", texts=texts) < distance(baseline, "int4", texts=texts)
+    """In the blocks' states: a toy's two logits mostly show the rounding of its embeddings, which both share."""
+    splits, states = qr.load_task(finished["task"]).splits, {}
+    for rounding in ("none", "gptq", "nearest"):
+        dense = qr.load(finished["model"])
+        train, test = (tokenize(dense.tokenizer, list(splits[name]["text"]), 64) for name in ("train", "test"))
+        recipe = dict.fromkeys(prunable(dense.model) if rounding != "none" else (), Scheme(4, 64))
+        with simulated(dense.model, with_gptq(dense.model, recipe, train, {}) if rounding == "gptq" else recipe):
+            states[rounding] = mean_features(dense.model, test)
+    gptq, nearest = (np.linalg.norm(states[name] - states["none"]) for name in ("gptq", "nearest"))
+    assert gptq < 0.7 * nearest
+    runs = [qr.run(**finished, quantize="int4", rounding=rounding) for rounding in ("gptq", "nearest")]
+    assert not np.array_equal(*(qr.load(run, "int4").outputs(UNSEEN) for run in runs))
 
 
 @pytest.mark.parametrize("qat_steps", [0, 4])

@@ -1,7 +1,6 @@
 """A model is data, a user's text is text, and a secret stays out of what is shared."""
 
 import json
-import pickle
 import shutil
 import sys
 from importlib import import_module
@@ -45,7 +44,7 @@ def test_a_checkpoint_from_someone_else_is_not_executed(quick):
         qr.run(**quick, out="run")
     torch.save(Trap(), "run/checkpoints/step-10/optimizer.pt")
     seal(Path("run/checkpoints/step-10"))
-    with pytest.raises(pickle.UnpicklingError):
+    with pytest.raises(qr.InputError, match="Weights only load failed"):
         qr.run(**quick, out="run")
     assert not Path("sprung").exists()
 

@@ -183,6 +183,8 @@ def test_sizes_count_every_file_and_the_checkpoint_as_it_came(quick, toys):
     run, came = qr.run(**quick | {"model": folder, "method": "none", "quantize": "int8"}), folder / "model.safetensors"
     for name, found in run.result["variants"].items():
         files = [file for file in (run.path / name).iterdir() if file.name != "README.md"]
+        (run.path / name / "optimizer.pt").write_bytes(b"state")
+        assert qr.load(run, name).ship_bytes() == found["ship_bytes"]
         assert found["ship_bytes"] == sum(file.stat().st_size for file in files) > found["bytes"]
     small, dense = run.result["variants"]["int8"], run.result["variants"]["dense"]
     assert f"int8 has {small['ship_bytes'] / dense['ship_bytes']:.0%} of its size" in repr(run)
@@ -255,9 +257,15 @@ def test_half_an_emoji_is_predicted_and_refused_in_training(dense, toys, plain):
     for out in ("out.csv", "out.jsonl", "out.parquet", "out.xlsx"):
         assert list(qr.predict_file(dense, file, out=out).text) == ["good \ufffd", "bad"]
     turns = [{"role": "user", "content": "hi \ud83d"}, {"role": "assistant", "content": "ho"}]
-    for rows in ({"messages": turns}, turns[0], {"question": "a\ud83d", "context": "b", "answer": "b"}):
+    for rows in (
+        {"messages": turns},
+        {"prompt": "a", "completion": "\ud83d"},
+        {"question": "a\ud83d", "context": "b", "answer": "b"},
+    ):
         with pytest.raises(qr.InputError, match="line 1.*lone surrogate"):
             qr.load_task(write_lines(Path("rows.jsonl"), [rows] * 20))
+    with pytest.raises(qr.InputError, match="line 1.*lone surrogate"):
+        qr.load_task(file, objective="mlm", text="text")
     assert len(qr.load(toys("llama", head="causal")).predict(["hi \ud83d"])) == 1
 
 

@@ -117,6 +117,17 @@ def test_patience_stops_a_run_and_frozen_layers_stay(quick, noisy):
     assert {name.removeprefix("encoder.layer.").split(".")[0] for name in moved} == {"1", "pooler"}
 
 
+def test_new_tokens_are_learnt_under_frozen_layers(quick):
+    rows = pd.read_csv(quick["task"]).replace({"good": "<a>", "bad": "<b>"}, regex=True)
+    run = qr.run(**quick | {"task": rows, "new_tokens": ["<a>", "<b>"], "freeze_layers": 1, "epochs": 6})
+    assert run.result["variants"]["dense"]["metrics"]["accuracy"] >= 0.9
+
+
+def test_a_rival_that_beats_only_the_pruned_model_is_named(quick):
+    run = qr.run(**quick | {"sparsity": 0.999, "prune_embeddings": True, "prune_end": 0.2, "epochs": 4})
+    assert run.result["baseline"]["metrics"]["accuracy"] == 1 and "does better than sparse" in repr(run)
+
+
 def test_shots_sample_each_class_by_seed_and_take_a_small_one_whole(quick, reviews, capfd):
     rows = pd.read_csv(reviews)
     splits = {"train": pd.concat([rows[:100], pd.DataFrame([{"text": "was", "label": "odd"}])])}

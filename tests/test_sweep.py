@@ -26,7 +26,7 @@ def soup(study):
 
 @pytest.fixture(scope="module")
 def short(quick):
-    return quick | {"epochs": 0.8, "head_start": "random"}
+    return quick | {"epochs": 0.8}
 
 
 @pytest.fixture(scope="module")

@@ -43,7 +43,7 @@ def test_a_named_task_loads_whole_and_trains(name, brief, real_data):
     assert result["metric"] == METRICS.get(name, "accuracy") and result["training"]["steps"] == 2
     assert result["data"]["reported_on"] == ("test" if name in ("imdb", "news", "limit", "nlu", "emotion") else "dev")
     partial = name in ("qqp", "mnli", "imdb", "news", "nlu")
-    assert result["data"]["subset"] == partial == ("not comparable" in result["notes"][0])
+    assert result["data"]["subset"] == partial == ("not comparable" in " ".join(result["notes"]))
 
 
 def test_labels_mean_what_their_names_say(real_data):

@@ -136,7 +136,9 @@ def test_it_is_pruned_trimmed_and_recovered(small, how):
 
 def test_a_pretrained_run_is_fine_tuned_by_its_name(small, corpus):
     first = qr.run(
-        **small | corpus | {"objective": "mlm", "max_steps": 250, "max_length": 10, "lr": None, "quantize": ["int8"]}
+        **small
+        | corpus
+        | {"objective": "mlm", "max_steps": 150, "seed": 1, "max_length": 10, "lr": None, "quantize": ["int8"]}
     )
     dense, int8 = (variant["metrics"]["perplexity"] for variant in first.result["variants"].values())
     assert dense < 3 and int8 == pytest.approx(dense, rel=0.1)

@@ -20,7 +20,7 @@ from ..config.errors import InputError, cause, listing
 from ..config.files import digest, whole
 from .assembly import Schema
 from .columns import Columns, choose_columns
-from .decoding import stream_lines
+from .decoding import check_characters, stream_lines
 from .files import ending, read_table
 from .record_tasks import record_task
 from .records import parse_json, records_table
@@ -74,6 +74,9 @@ def _texts(part: Any, source: str, wanted: Columns) -> Iterator[str]:
     name = None
     for table in _tables(part, source, wanted):
         name = name or choose_columns(table, wanted, labelled=False).text
+        for row, text in enumerate(table[name or ""]):
+            if not text.isascii():
+                check_characters(text, table.place(row))
         yield from (text if text.endswith("\n") else f"{text}\n" for text in table[name or ""] if text.strip())
 
 

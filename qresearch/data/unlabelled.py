@@ -15,7 +15,7 @@ from datasets import Dataset
 
 from ..config.errors import InputError, listing
 from .columns import Columns, choose_columns
-from .decoding import stream_lines
+from .decoding import check_characters, stream_lines
 from .files import ending, read_table
 from .holdout import same_text
 from .table import Table
@@ -54,6 +54,7 @@ def read_unlabelled(file: str, task: Task, held_out: Iterable[Dataset]) -> tuple
         table = read_table(path, Columns(task.columns.get("text"), task.columns.get("text_pair")), labelled=False)
         names = input_columns(table, Columns(), task.columns, task.paired).names()
         rows = list(zip(*(table[name] for name in names), strict=True))
+        check_characters(rows, table.source)
     taken = same_text([text for split in held_out for text in joined_texts(split)])
     leaks = np.isin(same_text([joined(row) for row in rows]), taken)
     kept = [row for row, leak in zip(rows, leaks, strict=True) if not leak and all(map(str.strip, row))]

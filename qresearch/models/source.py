@@ -137,6 +137,12 @@ class Source:
         if self.head != "classifier":
             return {}
         family = FAMILIES.get(self.config.model_type)
+        if (
+            family
+            and self.saved.get("objective") in ("classification", "regression")
+            and "skipped_id" not in self.saved
+        ):
+            return {}  # A run of the first defaults was trained to read its very last token.
         return (
             {"skipped_id": self.config.pad_token_id}
             if (family.causal if family else is_causal(self.skeleton()))

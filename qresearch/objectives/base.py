@@ -203,4 +203,4 @@ def checked_inputs(inputs: Any, paired: bool | None) -> list:
             raise InputError(
                 f"This model takes {'pairs of texts' if paired else 'single texts'}, but input {index} is {row!r:.80}."
             )
-    return [tuple(row) for row in rows] if paired else rows
+    return [mended(tuple(row)) for row in rows] if paired else rows

@@ -38,7 +38,7 @@ class Classification(Supervised):
     def _named_weights(self) -> np.ndarray:
         asked, weights = self.about.get("class_weights"), np.ones(len(self.labels))
         ids = {label_key(name): index for index, name in enumerate(self.labels)}
-        for name, _, weight in (item.rpartition("=") for item in (asked if isinstance(asked, tuple) else ())):
+        for name, _, weight in (item.rpartition("=") for item in (asked if isinstance(asked, tuple | list) else ())):
             if label_key(name) not in ids:
                 raise InputError(
                     f"class_weights names {name!r}, which is no label. Choose from {listing(self.labels, 80)}."

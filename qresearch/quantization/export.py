@@ -26,7 +26,7 @@ _FLOAT, _INTEGER = TensorProto.FLOAT, TensorProto.INT64
 
 
 class _Writer:
-    def __init__(self, model: PreTrainedModel, recipe: Recipe) -> None:
+    def __init__(self, model: PreTrainedModel, recipe: Recipe, skipped_id: int | None) -> None:
         kind = model.config.model_type
         self.model, self.config, self.graph = model, model.config, Graph(model, recipe)
         self.family, self.anatomy, self.plan = FAMILIES[kind], ANATOMIES[kind], BLUEPRINTS[kind]
@@ -49,9 +49,7 @@ class _Writer:
         if self.head == "classifier":
             self.classified = self.node("ArgMax", "attention_mask", axis=1)
         if self.head == "classifier" and self.family.causal:  # As stock transformers, the last token that does not pad.
-            padding = self.node(
-                "Equal", "input_ids", -1 if self.config.pad_token_id is None else self.config.pad_token_id
-            )
+            padding = self.node("Equal", "input_ids", -1 if skipped_id is None else skipped_id)
             self.classified = self.node("ArgMax", self.node("Where", padding, 0, counted), axis=1)
             seen = self.node("LessOrEqual", self.steps, self.node("Unsqueeze", self.classified, [1, 2]))
             self.last_bias = self.node("Where", seen, self.last_bias, HIDDEN)
@@ -177,10 +175,14 @@ class _Writer:
         return self.graph.product(self.model.get_output_embeddings(), states), ["wanted", self.config.vocab_size]
 
 
-def onnx_model(model: PreTrainedModel, recipe: Recipe, segment_ids: bool) -> onnx.ModelProto:
+def onnx_model(
+    model: PreTrainedModel, recipe: Recipe, segment_ids: bool, skipped_id: int | None = None
+) -> onnx.ModelProto:
     """From `input_ids`, `attention_mask` and, with `segment_ids`, `token_type_ids`, to `logits`. A language model gives
     them only for the tokens that are `wanted`, counted row after row; a causal one also takes and gives its cache."""
-    writer = _Writer(model, recipe) if model.config.model_type in BLUEPRINTS else EmbBertWriter(model, recipe)
+    writer = (
+        _Writer(model, recipe, skipped_id) if model.config.model_type in BLUEPRINTS else EmbBertWriter(model, recipe)
+    )
     logits, shape = writer.logits(segment_ids)
     shapes = {"input_ids": ["rows", "tokens"], "attention_mask": ["rows", "seen" if writer.pasts else "tokens"]}
     shapes |= {"token_type_ids": ["rows", "tokens"]} if segment_ids and writer.takes_segments else {}

@@ -33,7 +33,7 @@ _PROTOBUF_LIMIT = 2**31 - 2**27
 def save_onnx(
     folder: Path, model: PreTrainedModel, recipe: Recipe, tokenizer: PreTrainedTokenizerBase, about: dict[str, Any]
 ) -> None:
-    proto = onnx_model(model, recipe, "token_type_ids" in tokenizer.model_input_names)
+    proto = onnx_model(model, recipe, "token_type_ids" in tokenizer.model_input_names, about.get("skipped_id"))
     large = sum(len(tensor.raw_data) for tensor in proto.graph.initializer) > _PROTOBUF_LIMIT
     with whole(folder) as draft:
         model.config.save_pretrained(draft)

@@ -6,6 +6,7 @@
 __all__ = ['model_card']
 
 # %% ../../nbs/api/report/card.ipynb #4fbeebd4
+import re
 from typing import Any
 
 import yaml
@@ -32,17 +33,18 @@ _PIPELINES = {"qa": "question-answering", "mlm": "fill-mask"} | dict.fromkeys(("
 def _metadata(result: Result, variant: str) -> dict[str, Any]:
     "The Hub takes only its own ids as a `base_model`."
     data, model = result["data"], result["model"]
+    name = re.sub(r"[^\w.-]+", "-", data["name"])  # Some viewers show the metadata as Markdown.
     pipeline = _PIPELINES.get(data["objective"], "text-classification")
     scores = {
         "task": {"type": pipeline},
-        "dataset": {"name": data["name"], "type": data["name"], "split": data["reported_on"]},
-        "metrics": [{"type": name, "value": value} for name, value in result["variants"][variant]["metrics"].items()],
+        "dataset": {"name": name, "type": name, "split": data["reported_on"]},
+        "metrics": [{"type": kind, "value": value} for kind, value in result["variants"][variant]["metrics"].items()],
     }
     return ({"base_model": model["name"]} if model.get("on_hub") else {}) | {
         "pipeline_tag": pipeline,
         "tags": ["qresearch", data["objective"]],
         "metrics": [result["metric"]],
-        "model-index": [{"name": f"{data['name']}-{variant}", "results": [scores]}],
+        "model-index": [{"name": f"{name}-{variant}", "results": [scores]}],
     }
 
 

@@ -56,7 +56,14 @@ def _numbers(model: Result, base: Result, metric: str) -> list[object]:
 
 
 def _header(metric: str) -> list[str]:
-    return ["model", f"{metric_name(metric)} (95% interval)", "against the baseline", "MB", "smaller", "speed"]
+    return [
+        "model",
+        f"{metric_name(metric)} (95% interval)",
+        "against the baseline",
+        "weights (MB)",
+        "smaller",
+        "speed",
+    ]
 
 
 def _answer(result: Result) -> Html:

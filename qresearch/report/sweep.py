@@ -62,7 +62,8 @@ def _verdict(task: str, lines: list[Line]) -> str:
     opening = f"On {task}, {_name(base)} scores {_estimate(base['score'], metric, html=False)} {metric_name(metric)}"
     if smallest is base or not smallest["difference"]:
         return f"{opening}."
-    size = f"{smallest['bytes'] / base['bytes']:.0%}"
+    key = "ship_bytes" if "ship_bytes" in smallest and "ship_bytes" in base else "bytes"
+    size = f"{smallest[key] / base[key]:.0%}"
     change = effect(smallest["difference"], metric)
     return f"{opening}. The smallest, {_name(smallest)}, has {size} of its size and {change}."
 

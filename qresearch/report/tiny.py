@@ -49,8 +49,10 @@ def _verdict(task: Task, student: str) -> str:
     beside = [f"{name} {points(found['accuracy']['value'])}" for name, found in others.items()]
     beside += [f"the authors' embbert {points(AUTHORS[_name(task)])}"] if _name(task) in AUTHORS else []
     distilled = f" and {points(taught['accuracy']['value'])} distilled" if taught else ""
+    size = f"{kilobytes(own['bytes'])} kB of weights"
+    size += f", or {kilobytes(own['ship_bytes'])} kB with its tokenizer," if own.get("ship_bytes") else ""
     return (
-        f"On {_name(task)}, {student} in {kilobytes(own['bytes'])} kB scores {points(own['accuracy']['value'])} from "
+        f"On {_name(task)}, {student} in {size} scores {points(own['accuracy']['value'])} from "
         f"scratch{distilled}; {', '.join(beside)}."
     )
 

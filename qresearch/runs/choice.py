@@ -62,6 +62,8 @@ def default_model(task: Task, config: Config) -> Choice:
     "For classification and regression."
     if config.defaults == 1 or config.from_scratch:
         return Choice(DEFAULT_MODEL, "it is the default of defaults=1 and of from_scratch")
+    if config.model_sparsity or config.keep_parameters:
+        return Choice(DEFAULT_MODEL, "a target for the whole model presumes its size, and the others are larger")
     rows = sample_rows(task.splits.get("train") or next(iter(task.splits.values())), 300, seed=0)
     languages = other_languages([text for side in zip(*texts_of(rows), strict=True) for text in side])
     if (share := sum(languages.values())) >= 0.2:

@@ -14,7 +14,7 @@ from typing import Any
 from ..config.errors import InputError
 from ..config.files import digest
 from ..config.parameters import Config
-from ..models.source import content_hash
+from ..models.source import content_hash, variant_folder
 from .folder import Identity, default_folder, make_identity, stored_identity
 from .plan import Plan, make_plan
 
@@ -95,7 +95,7 @@ def finished_like(plan: Plan, *places: Path) -> Path | None:
     for result in sorted({found for place in places for found in place.glob("*/result.json")}):
         try:
             if (stored := stored_identity(result.parent)) and _training_of(stored) == wanted:
-                return result.parent
+                return variant_folder(result.parent).parent
         except (InputError, OSError):
-            continue  # A damaged or newer neighbour is not this run's concern.
+            continue  # A damaged, emptied or newer neighbour is not this run's concern.
     return None

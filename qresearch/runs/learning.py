@@ -72,11 +72,11 @@ def start_model(plan: Plan, source: Source, scratch: Path) -> Start:
     return Start(model, scratch / "base", {name: kept.to(device) for name, kept in inherited.items()}, fresh_head)
 
 
-def freeze_below(model: nn.Module, layers: int) -> None:
-    "Keep the embeddings and the lowest `layers` as they are. No gradient is then worked out for them."
+def freeze_below(model: nn.Module, layers: int, embeddings: bool) -> None:
+    "Keep the lowest `layers` as they are, and the `embeddings` too unless they have new tokens to learn."
     body, stacked = unwrap(model).base_model, blocks(model)
     tables = [child for child in body.children() if any(isinstance(part, nn.Embedding) for part in child.modules())]
-    for module in (*(table for table in tables if stacked not in table.modules()), *stacked[:layers]):
+    for module in (*(table for table in tables if embeddings and stacked not in table.modules()), *stacked[:layers]):
         module.requires_grad_(False)
 
 
@@ -86,7 +86,7 @@ def training_job(plan: Plan, start: Start) -> Job:
     model = start.model if plan.config.method == "full" else add_lora(start.model, plan.config, plan.source.new_rows)
     inherited = inherited_masks(model) if plan.structured else start.inherited  # Its matrices have been cut.
     if plan.config.freeze_layers:
-        freeze_below(model, plan.config.freeze_layers)
+        freeze_below(model, plan.config.freeze_layers, embeddings=not plan.source.new_rows)
 
     def head_start() -> str:
         return fit_head(plan, model, bool(inherited)) if start.fresh_head else "the model as it came"

@@ -21,6 +21,7 @@ from ..data.task import Task
 from ..models.source import Source, description, find_model
 from ..report.card import model_card
 from .capacity import advice_on_memory, memory_warning
+from .choice import Choice
 from .folder import claimed, is_finished
 from .guest import as_guest
 from qresearch.runs.kinship import (
@@ -131,12 +132,18 @@ def _execute(plan: Plan, runs: Path) -> Run:
 # %% ../../nbs/api/runs/pipeline.ipynb #ca887e27
 @as_guest()
 def run_task(
-    config: Config, task: Task, runs: Path, callbacks: tuple[Callback, ...] = (), trainings: Path | None = None
+    config: Config,
+    task: Task,
+    runs: Path,
+    callbacks: tuple[Callback, ...] = (),
+    trainings: Path | None = None,
+    choice: Choice | None = None,
 ) -> Run:
-    "Carry out `config` on `task`. Without `out`, its folder is under `runs`."
+    "Carry out `config` on `task`. Without `out`, its folder is under `runs`. `choice` is why a study chose its model."
     join_ranks()
     with quiet():
         plan = replace(make_plan(config, task, callbacks, announce=True), trainings=trainings)
+        plan = replace(plan, choice=choice or plan.choice)
         for line in [*repr(task).splitlines(), *short_classes(plan)]:
             say(line)
         for caution in plan.cautions:

@@ -112,7 +112,7 @@ def _needs_head(source: Source, task: Task) -> bool:
 def _objective(config: Config, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> Objective:
     kind = OBJECTIVES[task.objective]
     about = {"objective": task.objective, "paired": task.paired, "columns": task.columns, "longest": source.longest}
-    about |= source.reading()
+    about |= source.reading() if config.defaults != 1 or not config.packing else {}
     objective = kind(
         task.labels, about | {name: getattr(config, name) for name in ("max_length", "device_map", *kind.parameters)}
     )
@@ -184,7 +184,8 @@ def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = (), 
 
     tokenizer = _own_tokenizer(source, roles, unlabelled) if tiny else load_tokenizer(source)
     tokenizer.model_max_length, known = config.max_length, len(tokenizer)
-    rowless = tokenizer.convert_ids_to_tokens(list(range(rows := _table_rows(source), known)))
+    rows = known if config.defaults == 1 else _table_rows(source)  # Its checkpoints have the table as it came.
+    rowless = tokenizer.convert_ids_to_tokens(list(range(rows, known)))
     known = min(known, rows)
     tokenizer.add_tokens(list(config.new_tokens))
     objective = _objective(config, task, source, tokenizer)

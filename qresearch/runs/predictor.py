@@ -120,15 +120,10 @@ class Predictor:
         return own + sum(file.stat().st_size for file in Path(self.source.location).glob("graph/*.safetensors"))
 
     def ship_bytes(self) -> int:
-        "Every file that it needs to answer: the folder without its card, and an adapter's base."
-        folder = Path(self.source.location)
-        files = (
-            [*folder.glob("*"), *folder.glob("graph/*")]
-            if self.source.folder
-            else self.source.files()[0].parent.iterdir()
-        )
-        rest = (file for file in files if file.is_file() and file.name != "README.md" and file.suffix != ".safetensors")
-        return self.weight_bytes() + sum(file.stat().st_size for file in set(rest) - set(self.source.files()))
+        "The weights, the config and the tokenizer; not the optimizer or the copies that others' folders may hold."
+        folder, kinds = self.source.files()[0].parent, (".json", ".txt", ".model", ".jinja")
+        files = (file for file in (*folder.glob("*"), *folder.glob("graph/*")) if file.suffix in kinds)
+        return self.weight_bytes() + sum(file.stat().st_size for file in files if file.name != "trainer_state.json")
 
     def census(self, embeddings: bool = False) -> dict[str, Any]:
         "The parameters and zeros of what was loaded."

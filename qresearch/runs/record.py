@@ -19,13 +19,14 @@ import pandas as pd
 
 from ..config.errors import InputError, listing
 from ..config.files import read_json
-from ..data.roles import overlaps, sample_rows
+from ..data.roles import assign_roles, overlaps, sample_rows
 from ..data.task import LABELLED_TEXTS, labels_of
 from ..models.hardware import Hardware
 from ..models.source import check_format
 from ..report.answer import answer, verdict
 from ..report.page import Report
 from ..report.run import run_report
+from .head_start import OWN_HEAD
 from .mistakes import INPUTS, class_table, error_table, reported_texts
 from .plan import Plan
 
@@ -78,7 +79,9 @@ def short_classes(plan: Plan) -> list[str]:
     "A note on the classes that have fewer training rows than `shots`."
     if not (shots := plan.config.shots) or plan.roles.train is None:
         return []
-    counts = np.bincount(labels_of(plan.roles.train), minlength=len(plan.task.labels))
+    whole = assign_roles(plan.task).train  # Before any limit.
+    assert whole is not None
+    counts = np.bincount(labels_of(whole), minlength=len(plan.task.labels))
     short = [f"{name} ({count})" for name, count in zip(plan.task.labels, counts, strict=True) if count < shots]
     return [
         f"shots is {shots}, but these classes have fewer training rows, and were taken whole: {listing(short, 10)}."
@@ -124,7 +127,7 @@ def describe_data(plan: Plan) -> dict[str, Any]:
     }
 
 
-def caveats(plan: Plan, data: dict[str, Any], failed: dict[str, str], untrained: dict[str, int]) -> list[str]:
+def caveats(plan: Plan, data: dict[str, Any], failed: dict[str, str], training: dict[str, Any]) -> list[str]:
     "What a reader must know before trusting the headline."
     shared = sum(
         found["rows"]
@@ -136,20 +139,22 @@ def caveats(plan: Plan, data: dict[str, Any], failed: dict[str, str], untrained:
         "These scores are from the rows for choosing, which flatter whatever was chosen on them.": (
             plan.config.selection_only
         ),
-        f"It was trained on at most {plan.config.shots} rows of each class.": plan.config.shots,
+        f"It was trained on at most {plan.config.shots} rows of each class; {len(plan.roles.choose or ()):,} more "
+        "labelled rows served for validation.": plan.config.shots,
         f"This run was limited to {plan.config.limit} rows of each split.": data["limited"],
         f"{sum(data['dropped'].values()):,} rows had no text or no label and were left out.": data["dropped"],
         f"{shared:,} of the reported rows also stand in the training rows.": shared,
         "The model's head was for other labels, and was replaced by a fresh one for these.": plan.config.method
         != "none"
         and plan.choice is None
+        and not any(entry.get("start") == OWN_HEAD for entry in training["evaluations"])
         and plan.fresh_head
         and plan.source.labels is not None,
         "Pruning was not compared with a dense model, since baseline is False.": plan.prunes_in_training
         and plan.config.baseline is False,
     }
     failures = [f"The variant {name} failed ({why}). The same command tries it again." for name, why in failed.items()]
-    left_out = {"training": untrained, "reported": data["splits"][data["reported_on"]]["left_out"]}
+    left_out = {"training": training["left_out"], "reported": data["splits"][data["reported_on"]]["left_out"]}
     counted = [
         f"{count:,} of the {role} rows {why}, and {'was' if count == 1 else 'were'} left out."
         for role, found in left_out.items()

@@ -36,7 +36,7 @@ from .variants import Made
 # %% ../../nbs/api/runs/result.ipynb #d146bd32
 def stored_dtype(source: Source) -> str:
     "That of its largest matrix; config.json can be wrong about it."
-    found = {}
+    found: dict[int, str] = {}
     for file in (file for file in source.files() if file.suffix == ".safetensors" and "base" not in source.saved):
         with safe_open(file, "pt") as stored:
             found |= {math.prod(part.get_shape()): part.get_dtype() for part in map(stored.get_slice, stored.keys())}
@@ -101,7 +101,7 @@ def result_of(plan: Plan, made: Made, baseline: Source | None, folder: Path) -> 
         "before": measurer.before(),
         "references": references(plan, measurer.reference[plan.roles.reported_on], folder / "checkpoints"),
         "temperature": made.temperature,
-        "notes": caveats(plan, data, made.failed, made.training["left_out"]) + _timed_apart(variants),
+        "notes": caveats(plan, data, made.failed, made.training) + _timed_apart(variants),
         "data": data,
         "training": made.training,
         "main": made.main,

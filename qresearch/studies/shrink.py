@@ -175,7 +175,7 @@ def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shr
         plan = _baseline_plan(task, with_stored_defaults(given, out))
     folder = out or find_settings().runs_folder(given.get("config")) / f"shrink-{file_stem(plan.task.name)}"
     with study_folder(folder, "shrink"):
-        baseline = run_task(plan.config, plan.task, folder, listeners)
+        baseline = run_task(plan.config, plan.task, folder, listeners, choice=plan.choice)
         spent, allowed = working_seconds(baseline.path / "events.jsonl"), 60 * (minutes or math.inf)
         climb = Climb(folder, plan.task, Budget(plan.metric, **limits), spent, allowed, listeners)
         with quiet():

@@ -31,6 +31,7 @@ _KEPT = (
     "metrics",
     "interval",
     "difference",
+    "ship_bytes",
     "bytes",
     "examples_per_second",
     "latency_seconds",

@@ -84,6 +84,8 @@ def _line(folder: Path, variant: str, cells: list[Cell], bases: dict[int, Cell])
     if difference and len(pairs) == 1:
         difference["interval"] = _by_rows(folder, pairs[0][0], variant, pairs[0][1])
     means = {key: float(np.mean([each[key] for each in found])) for key in ("bytes", "examples_per_second")}
+    if all("ship_bytes" in each for each in found):
+        means["ship_bytes"] = float(np.mean([each["ship_bytes"] for each in found]))
     line = {"task": first["task"], "setting": setting_of(first), "variant": variant, "metric": first["metric"]}
     return line | {"scores": scores, "score": score, "difference": difference, "is_baseline": is_baseline} | means
 

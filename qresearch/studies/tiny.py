@@ -55,7 +55,7 @@ def _row(name: str, run: Run, beside: Run | None = None) -> dict[str, Any]:
     "`beside` is the run to take a paired difference from."
     training, variants = run.result["training"], {}
     for variant, found in run.result["variants"].items():
-        variants[variant] = {key: found[key] for key in ("bytes", "memory")}
+        variants[variant] = {key: found.get(key) for key in ("bytes", "ship_bytes", "memory")}
         variants[variant]["accuracy"] = {
             "value": found["metrics"]["accuracy"],
             "interval": found["intervals"]["accuracy"],

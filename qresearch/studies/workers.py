@@ -139,7 +139,8 @@ def _ray(workers: int, mark: Path) -> Iterator[Spread]:
         yield lambda work, jobs: list(threads.map(lambda job: on_the_cluster(work, job), jobs))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
-        for pending in started:
+        # Cancelling a finished task can bring Ray's driver down.
+        for pending in ray.wait(started, num_returns=len(started), timeout=0)[1] if started else ():
             ray.cancel(pending, force=True)
         if ours:
             ray.shutdown()
