@@ -33,9 +33,6 @@ NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
 REPORTS = {
     "rte": Entry("One run with the defaults on RTE: dense and int8", "train", [{"task": "rte"}]),
-    "banking77": Entry(
-        "77 intents from 8 rows each, beside the cheap rivals", "train", [{"task": "banking77", "shots": 8} | NO_CURVE]
-    ),
     "shrink": Entry(
         "The smallest model within one point of MiniLM, on emotion and on SST-2",
         "shrink",

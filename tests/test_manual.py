@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from bs4 import BeautifulSoup
 from conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,3 +24,32 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 def test_the_readme_leads_to_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def numbers(text):
+    return re.findall(r"(?<![\w.-])\d+(?:\.\d+)?", re.sub(r"(?<=\d),(?=\d{3})", "", text))
+
+
+def unsupported(claim):
+    """The numbers of `claim` that are no rounding of one in the answers of the reports, or the tables, that it links."""
+    sources = []
+    for file in re.findall(r"\]\(([^)#]+)", claim):
+        text = (ROOT / file).read_text(encoding="utf-8")
+        if file.endswith(".html"):
+            verdicts = BeautifulSoup(text, "html.parser")(class_="verdict")
+            sources += [part.get_text(" ") for verdict in verdicts for part in (verdict, verdict.find_next("table"))]
+        else:
+            sources += [line for line in text.splitlines() if line.startswith("|")]
+    measured = [float(number) for number in numbers(" ".join(sources))]
+    return [
+        number
+        for number in numbers(re.sub(r"\]\([^)]*\)", "", claim))
+        if float(number) not in {round(value, len(number.partition(".")[2])) for value in measured}
+    ]
+
+
+def test_the_readmes_figures_are_those_of_the_reports():
+    section = PAGES[0].read_text(encoding="utf-8").partition("## Figures")[2].partition("\n## ")[0]
+    claims = section.split("\n- ")[1:]
+    assert len(claims) > 4 and [unsupported(claim) for claim in claims] == [[]] * len(claims)
+    assert unsupported("364 or 464 times smaller ([report](reports/shrink.html))") == ["464"]

@@ -19,9 +19,9 @@ def test_the_report_opens_with_the_measured_answer(dense):
     page, result = page_of(dense), dense.result
     assert f"scores {100 * result['variants']['dense']['metrics']['accuracy']:.1f} accuracy" in page.p.text
     rows = {row.td.text: [cell.text for cell in row("td")] for row in page.table.tbody("tr")}
-    rivals = ["TF-IDF with a linear model", "the frozen model with a linear head", "the commonest label in training"]
+    rivals = ["majority", "tfidf", "frozen"]
     assert list(rows) == ["dense", "bnb8", "nf4", "fp4", "int8", "int4", *rivals]
-    assert rows[rivals[2]][1].startswith("50.0")
+    assert rows["majority"][1].startswith("50.0")
     assert rows["dense"][1] == "100.0 (100.0 to 100.0)" and "An interval without width" in page.text
     assert rows["bnb8"][6] == f"{result['variants']['bnb8']['speedup']:.2f}×"
     assert [image["alt"].split(" against ")[1] for image in page("img")] == [

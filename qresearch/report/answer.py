@@ -126,10 +126,7 @@ def variants_table(result: Result) -> Html:
                 *[""] * 6,
             ]
         )
-    cheap = rivals(result)
-    if majority := result.get("references", {}).get("majority"):
-        cheap[f"{chance_name(result)} in training"] = majority
-    elif not before and result["chance"] is not None:
+    if not (cheap := result.get("references", {})) and not before and result["chance"] is not None:
         rows.append([chance_name(result), points(result["chance"]), *[""] * 7])
     for name, found in cheap.items():
         score = with_interval(found["metrics"][metric], found["interval"], metric=metric)
@@ -176,6 +173,8 @@ def answer(result: Result) -> Html:
     )
     if all("ship_bytes" in variant for variant in variants):
         method += " Sizes count every file that a variant needs, the tokenizer included."
+    if rivals(result):
+        method += f" The last rows are cheap references: {chance_name(result)} of train, {', '.join(rivals(result))}."
     for name, found in rivals(result).items():
         if found["rows"] < (rows := result["data"]["rows"]["train"]):
             method += f" To save time, {name} read {found['rows']:,} of the {rows:,} training rows."

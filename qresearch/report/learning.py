@@ -6,6 +6,8 @@
 __all__ = ['starting_point', 'loss_curve', 'score_curve']
 
 # %% ../../nbs/api/report/learning.ipynb #d1d98692
+import statistics
+
 from matplotlib.axes import Axes
 
 from .answer import Result
@@ -64,9 +66,11 @@ def loss_curve(result: Result) -> Html:
     ]
     extra = f" It includes {' and '.join(terms)}." if terms else ""
     took = f"{result['training']['seconds']:,.0f} s at {speed(result['training']['examples_per_second'])} rows a second"
+    ends = max(1, len(history) // 12)  # An epoch's last batch may be a single row.
+    first, last = (statistics.median(entry["loss"] for entry in part) for part in (history[:ends], history[-ends:]))
     return figure(
         draw,
-        f"The training loss went from {history[0]['loss']:.3f} to {history[-1]['loss']:.3f}, in {took}.{extra}",
+        f"The training loss went from {first:.3f} to {last:.3f}, in {took}.{extra}",
         "optimizer step",
         "loss",
     )
