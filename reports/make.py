@@ -42,10 +42,10 @@ REPORTS = {
         ],
     ),
     "glue": Entry(
-        "Four GLUE tasks over three seeds: dense, pruned and int8, beside published figures",
+        "Four GLUE tasks: dense, pruned and int8, beside published figures",
         "sweep",
         [
-            {"task": "rte,mrpc,stsb,cola", "seed": "0,1,2", "sparsity": 0.5, "pruning": "sparsegpt", "workers": 2}
+            {"task": "rte,mrpc,stsb,cola", "sparsity": 0.5, "pruning": "sparsegpt", "workers": 2}
             | {"calibration_rows": 128}
             | NO_EXTRAS
         ],

@@ -31,7 +31,7 @@ def numbers(text):
 
 
 def unsupported(claim):
-    """The numbers of `claim` that are no rounding of one in the answers of the reports, or the tables, that it links."""
+    """The numbers of `claim` that are no rounding of one in the reports' answers, or the tables, that it links."""
     sources = []
     for file in re.findall(r"\]\(([^)#]+)", claim):
         text = (ROOT / file).read_text(encoding="utf-8")
