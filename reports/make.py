@@ -56,7 +56,10 @@ REPORTS = {
     "training": Entry(
         "Training speed alone, against the stock Trainer",
         "benchmark",
-        [{"training_only": True, "steps": 4} | dict.fromkeys(("decoder", "chat_tasks", "score_tasks"), "none")],
+        [
+            {"training_only": True, "steps": 2, "rounds": 3}
+            | dict.fromkeys(("decoder", "chat_tasks", "score_tasks"), "none")
+        ],
     ),
     "sparsity": Entry(
         "Every pruning method at several sparsities",
