@@ -52,10 +52,10 @@ def usable_threads() -> int:
 
 
 @contextmanager
-def limited_threads() -> Iterator[None]:
+def limited_threads(most: int) -> Iterator[None]:
     with ExitStack() as stack:
-        if (before := torch.get_num_threads()) > (usable := usable_threads()):
-            torch.set_num_threads(usable)
+        if (before := torch.get_num_threads()) > most:
+            torch.set_num_threads(most)
             stack.callback(torch.set_num_threads, before)
         yield
 

@@ -65,8 +65,9 @@ def logistic_heads(
 
 def ridge_heads(features: np.ndarray, values: np.ndarray) -> Iterator[Linear]:
     "The penalty follows the features' whole length, as the noise of dropout does."
+    doubles, size = features.astype(float), float(np.square(features).sum(1).mean())
     for penalty in (10, 1, 0.1, 0.01):
-        yield ridge_head(features.astype(float), values, penalty * float(np.square(features).sum(1).mean()))
+        yield ridge_head(doubles, values, penalty * size)
 
 # %% ../../nbs/api/objectives/linear.ipynb #ad8f7992
 def fitted_temperature(logits: np.ndarray, labels: np.ndarray) -> float:

@@ -68,16 +68,16 @@ def _beaten_by(result: Result) -> str:
     cheap, metric = rivals(result), result["metric"]
     if "majority" in result.get("references", {}):
         cheap = {f"always answering with {chance_name(result)}": result["references"]["majority"]} | cheap
-    ahead = {name: found for name, found in cheap.items() if round(found["difference"]["value"], 3) > 0}
-    if not ahead:  # The reference may be a baseline, which the run's own model does not match.
-        own = result["variants"][main := result["main"]]["metrics"][metric]
-        name = max(cheap, key=lambda name: cheap[name]["metrics"][metric], default=None)
-        if name is None or round((best := cheap[name]["metrics"][metric]) - own, 3) <= 0:
-            return ""
-        return f" A cheaper model does better than {main}: {name} scores {points(best)}, against {points(own)}."
-    name = max(ahead, key=lambda name: ahead[name]["metrics"][metric])
-    score, gain = points(ahead[name]["metrics"][metric], metric=metric), effect(ahead[name]["difference"], metric)
-    return f" A cheaper model does better: {name} scores {score}, {gain}."
+    if not cheap:
+        return ""
+    name, rival = max(cheap.items(), key=lambda item: item[1]["metrics"][metric])
+    best, own = rival["metrics"][metric], result["variants"][result["main"]]["metrics"][metric]
+    if round(rival["difference"]["value"], 3) > 0:
+        return f" A cheaper model does better: {name} scores {points(best)}, {effect(rival['difference'], metric)}."
+    if round(best - own, 3) > 0:  # The reference is a baseline, which the run's own model does not match.
+        scores = f"{points(best)}, against {points(own)}"
+        return f" A cheaper model does better than {result['main']}: {name} scores {scores}."
+    return ""
 
 
 def verdict(result: Result) -> str:

@@ -22,10 +22,10 @@ from ..data.roles import sample_rows
 from ..data.task import Task
 from ..models.allocator import release_memory
 from ..models.cache import cached_arrays
-from ..objectives.metrics import LOSSES
+from ..objectives.metrics import merit
 from .choice import MEGABYTES, RIVALS, Choice, default_model, sized
 from .folder import stored_run
-from .kinship import MEASURING, PRUNING, QUANTIZING, identity_of
+from .kinship import MEASURING, PRUNING, QUANTIZING, identity_of, reset
 from .learning import train_model
 from .plan import Plan, make_plan
 from ..training.arguments import step_counts
@@ -37,7 +37,7 @@ _LEFT_OUT = (*PRUNING, *QUANTIZING, *MEASURING, "teacher", "teacher_weights", "d
 
 
 def _trial_plan(config: Config, task: Task) -> Plan:
-    plan = make_plan(replace(config, **{name: getattr(Config, name) for name in _LEFT_OUT}, evaluations=0), task)
+    plan = make_plan(reset(config, *_LEFT_OUT, "evaluations"), task)
     assert plan.roles.train is not None and plan.roles.choose is not None
     steps = min(TRIAL_STEPS, step_counts(plan.config, len(plan.roles.train))[1])
     rows = sample_rows(plan.roles.train, steps * (plan.config.batch_size or 1) * config.accumulate, config.seed)
@@ -75,5 +75,5 @@ def best_by_trials(config: Config, task: Task) -> Choice:
     for name in names:  # A mistake must not wait for the trials.
         make_plan(replace(config, model=name), task)
     trials = [_trial(_trial_plan(replace(config, model=name), task)) for name in names]
-    best = max(trials, key=lambda trial: trial["score"] * (-1 if trial["metric"] in LOSSES else 1))
+    best = max(trials, key=lambda trial: merit(trial["score"], trial["metric"]))
     return Choice(best["model"], f"it did best of {len(trials)} in short trials on the validation rows", trials)

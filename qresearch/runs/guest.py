@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ..models.hardware import limited_threads
+from ..models.hardware import limited_threads, usable_threads
 
 # %% ../../nbs/api/runs/guest.ipynb #8ed58c87
 _KEPT = ("ORT_DISABLE_TELEMETRY", "DISABLE_SAFETENSORS_CONVERSION")
@@ -25,7 +25,7 @@ def as_guest() -> Iterator[None]:
     "Also a decorator."
     environment, python, numpy = dict(os.environ), random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count())), limited_threads():
+        with torch.random.fork_rng(range(torch.cuda.device_count())), limited_threads(usable_threads()):
             yield
     finally:
         random.setstate(python)

@@ -21,7 +21,7 @@ from ..models.families import blocks, unwrap
 from ..models.loading import load_model, load_tokenizer, save_model
 from ..models.source import Source, find_model
 from ..models.surgery import unit_counts
-from ..objectives.agreement import TIGHT, check_agreement, probe_tokens, stock_outputs
+from ..objectives.agreement import LOOSE, TIGHT, check_agreement, probe_tokens, stock_outputs
 from ..quantization.bnb import load_quantized
 from .head_start import fit_head
 from .plan import Plan
@@ -155,7 +155,6 @@ def train_model(plan: Plan, origin: Source, scratch: Path, checkpoints: Path, ev
     if (network := job.network()).packed:
         rows = probe_tokens(job.train.tokens)
         stock = stock_outputs(plan.objective, job.model, rows)
-        # LLM.int8 picks its outlier columns from the whole batch, padding and all.
         advice, loose = "Give packing=False.", plan.config.bits == 8
-        check_agreement("The padding-free path", network.outputs(rows), stock, advice, 0.25 if loose else TIGHT)
+        check_agreement("The padding-free path", network.outputs(rows), stock, advice, LOOSE if loose else TIGHT)
     return Trained(start, job.model, *fit(job, plan.examples(plan.roles.choose), checkpoints, events), structure)

@@ -97,7 +97,7 @@ class Plan:
     def probe(self) -> Tokens:
         "A few rows to check a variant on: training rows if possible, which a trimmed vocabulary spells alike."
         rows = sample_rows(next(iter(self.roles.labelled().values())), 4 * self.objective.few_rows, seed=0)
-        return probe_tokens(self.objective.encode(self.tokenizer, rows).tokens)
+        return probe_tokens(self.examples(rows).tokens)
 
     def calibration(self, rows: int) -> Examples:
         return self.examples(sample_rows(self.roles.train, rows, self.config.seed), training=True)

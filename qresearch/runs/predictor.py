@@ -66,7 +66,7 @@ class Predictor:
         hardware, self.source, self.labels = detect_hardware(), source, source.labels or []
         if device == "cpu" or source.is_graph:
             hardware, source = replace(hardware, device="cpu"), replace(source, device_map=None)
-        self.device = hardware.device
+        self.device, self._threads = hardware.device, hardware.threads
         with quiet(), torch.random.fork_rng(devices=[]):
             self.tokenizer: PreTrainedTokenizerBase = load_tokenizer(source)
             about = _about(source, self.tokenizer)
@@ -82,7 +82,7 @@ class Predictor:
     @contextmanager
     def _answering(self) -> Iterator[None]:
         "A call sets the tokenizer's truncation and lends the model our attention, so calls take turns."
-        with self._turn, quiet(), limited_threads():
+        with self._turn, quiet(), limited_threads(self._threads):
             yield
 
     def __getstate__(self) -> dict[str, Any]:

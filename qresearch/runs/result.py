@@ -21,7 +21,7 @@ from ..config.messages import say
 from ..data.task import LABELLED_TEXTS
 from ..models.adapters import adapter_bytes
 from ..models.source import FORMAT, Source, find_model
-from ..objectives.agreement import TIGHT, check_agreement
+from ..objectives.agreement import LOOSE, TIGHT, check_agreement
 from .choice import MEGABYTES
 from .labelling import predict_unlabelled
 from .measure import Measurer, sparsity_curve
@@ -78,7 +78,7 @@ def result_of(plan: Plan, made: Made, baseline: Source | None, folder: Path) -> 
             if name in made.expected:
                 found, loose = predictor.network.outputs(plan.probe()), name == "adapter" and config.bits == 8
                 advice = "Give packing=False, or choose another model."
-                check_agreement(f"The saved {name}", found, made.expected[name], advice, 0.25 if loose else TIGHT)
+                check_agreement(f"The saved {name}", found, made.expected[name], advice, LOOSE if loose else TIGHT)
             variants[name] = measurer.measure(name, predictor) | made.details.get(name, {})
         if name == made.main and config.predict_unlabelled:
             predict_unlabelled(plan, predictor, name, folder)

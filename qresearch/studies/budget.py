@@ -9,8 +9,8 @@ __all__ = ['Model', 'Budget']
 from dataclasses import dataclass
 from typing import Any
 
+from ..objectives.metrics import merit
 from ..report.style import factor
-from .summary import merit
 
 # %% ../../nbs/api/studies/budget.ipynb #f97e8037
 Model = dict[str, Any]

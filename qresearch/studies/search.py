@@ -19,6 +19,7 @@ from ..config.named import check_section_free, save_section, section_of
 from ..config.parameters import PARAMETERS, parse_value
 from ..config.settings import find_settings
 from ..config.values import whole_number
+from ..objectives.metrics import merit
 from ..report.page import Report
 from ..report.search import search_report, search_verdict
 from ..runs.entry import config_and_task
@@ -30,7 +31,6 @@ from ..runs.record import environment
 from .settings import Settings, call_of, out_folder, split_settings, with_stored_defaults
 from .space import Dimension, parse_space, usual_space
 from .store import STUDY, check_study_folder, study_folder, write_study
-from .summary import merit
 from .trials import Trials
 from .workers import POOL, Failure, check_backend, pool
 

@@ -18,6 +18,7 @@ from ..config.messages import quiet, say
 from ..config.parameters import PARAMETERS, Config
 from ..config.settings import find_settings
 from ..config.values import NOT_NEGATIVE, POSITIVE, optional
+from ..objectives.metrics import merit
 from ..report.page import Report
 from ..report.shrink import shrink_report, shrink_verdict
 from ..runs.entry import config_and_task
@@ -32,7 +33,7 @@ from .climb import Climb, model_of
 from .ladder import ladder
 from .settings import Settings, call_of, out_folder, split_settings, with_stored_defaults
 from .store import TRAININGS, study_folder, write_study
-from .summary import merit, pareto_front
+from .summary import pareto_front
 from ..training.events import checked_callbacks, working_seconds
 
 # %% ../../nbs/api/studies/shrink.ipynb #9b5a664f

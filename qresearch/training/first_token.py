@@ -19,6 +19,7 @@ from ..models.features import inputs_to, mean_features
 from ..models.loading import output_layer
 from ..models.packing import Classifier
 from ..models.tokens import Tokens, ragged
+from .plugin import trained_parameters
 
 # %% ../../nbs/api/training/first_token.ipynb #1a4ee820
 _STEPS, _BATCH_ROWS, _BATCH_TOKENS = 50, 32, 2048
@@ -37,16 +38,14 @@ def varied_rows(tokens: Tokens, count: int, chance: np.random.Generator) -> Toke
     return ragged([{"input_ids": row} for row in rows])
 
 
-def _trained(module: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad]
-
-
 def pooling_layer(model: nn.Module) -> nn.Linear | None:
     "The head's square layer that reads the first token, if the last layer can be taught to feed it the mean."
     heads = (layer for name in head_names(model) for layer in unwrap(model).get_submodule(name).modules())
-    layers = [layer for layer in heads if type(layer) is nn.Linear and _trained(layer)]
+    layers = [layer for layer in heads if type(layer) is nn.Linear and trained_parameters(layer)]
     square = [layer for layer in layers if layer is not output_layer(model) and layer.in_features == layer.out_features]
-    own_last_layer = len(blocks(model)) == unwrap(model).config.num_hidden_layers and _trained(blocks(model)[-1])
+    own_last_layer = len(blocks(model)) == unwrap(model).config.num_hidden_layers and trained_parameters(
+        blocks(model)[-1]
+    )
     return square[0] if square and own_last_layer and not is_causal(model) else None
 
 # %% ../../nbs/api/training/first_token.ipynb #617a8b19
@@ -64,7 +63,7 @@ def teach_first_token(
         if parameter.requires_grad and name.rpartition(".")[0].endswith((".query", ".q_lin", ".q")):
             parameter.detach().mul_(0.5)
 
-    trained, taught, was_training = _trained(model), _trained(last), model.training
+    trained, taught, was_training = trained_parameters(model), trained_parameters(last), model.training
     optimizer = torch.optim.AdamW(taught, 1e-3 * min(384 / pooler.in_features, 1))
     schedule = get_linear_schedule_with_warmup(optimizer, 5, _STEPS)
     model.requires_grad_(False)

@@ -176,6 +176,7 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
         resumed = checkpoint_step(checkpoint) if checkpoint else 0
         if checkpoint:
             say(f"Resuming from step {resumed:,}")
+        if checkpoint and (resumed >= steps or config.patience):  # Training may be over, and then loads nothing.
             trainer._load_from_checkpoint(str(checkpoint))
         if start:
             with job.hardware.autocast(config.precision):

@@ -20,6 +20,7 @@ from torch import nn
 
 from ..config.errors import InputError
 from ..config.ranks import alone, is_writer, process_count, rank
+from .plugin import trained_parameters
 
 # %% ../../nbs/api/training/parallel.ipynb #c5a8e650
 T = TypeVar("T")
@@ -63,12 +64,8 @@ def own_share(rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return rows if process_count() == 1 else rows[np.argsort(-lengths, kind="stable")[rank() :: process_count()]]
 
 # %% ../../nbs/api/training/parallel.ipynb #c7a231c9
-def _trained(model: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-
 def start_alike(model: nn.Module) -> None:
-    for parameter in _trained(model) if process_count() > 1 else ():
+    for parameter in trained_parameters(model) if process_count() > 1 else ():
         dist.broadcast(parameter.data, 0)
 
 
@@ -76,7 +73,7 @@ def average_gradients(model: nn.Module) -> None:
     "A parameter that no process used keeps having no gradient, so that it is not decayed."
     if process_count() == 1:
         return
-    parameters, pending = _trained(model), []
+    parameters, pending = trained_parameters(model), []
     used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
     dist.all_reduce(used, group=_messages())
     for parameter in (parameter for parameter, users in zip(parameters, used.tolist(), strict=True) if users):
