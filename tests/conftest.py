@@ -42,11 +42,11 @@ def no_data_folder():
 @pytest.fixture(scope="session", autouse=True)
 def quick_measures():
     """No test looks at a speed or an interval's last digit. Nor need the collector walk the libraries each run."""
-    import_module("qresearch.runs.pipeline")
+    import_module("qresearch.runs.experiment")
     gc.freeze()
     with (
         patch.multiple("qresearch.runs.measure", PASSES=1, LONE_ROWS=3),
-        patch("qresearch.objectives.intervals.RESAMPLES", 100),
+        patch("qresearch.objectives.metrics.RESAMPLES", 100),
     ):
         yield
 

@@ -10,7 +10,7 @@ from functools import cache
 @cache
 def processes():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["qresearch.studies.sweep", "qresearch.studies.contender"])
+    context.set_forkserver_preload(["qresearch.studies.sweep", "qresearch.benchmarks.contender"])
     return context
 
 

@@ -22,7 +22,7 @@ KINDS = {
 def _work(function, parameters, log):
     """Call `qr.<function>`, and note in `log` the folder and number of each step that is trained."""
     import qresearch as qr
-    from qresearch.objectives import intervals
+    from qresearch.objectives import metrics
     from qresearch.runs import measure
     from qresearch.training import monitor
     from qresearch.training.trainer import RaggedTrainer
@@ -33,7 +33,7 @@ def _work(function, parameters, log):
         return training_step(self, *arguments)
 
     training_step, RaggedTrainer.training_step = RaggedTrainer.training_step, noting
-    monitor.CHECKPOINT_SECONDS, measure.PASSES, measure.LONE_ROWS, intervals.RESAMPLES = 0.1, 1, 3, 50
+    monitor.CHECKPOINT_SECONDS, measure.PASSES, measure.LONE_ROWS, metrics.RESAMPLES = 0.1, 1, 3, 50
     gc.freeze()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stderr = open(f"{log}.stderr", "w")  # noqa: SIM115
@@ -61,7 +61,7 @@ def _to_the_end(parameters, out):
 
 def _contents(out):
     import qresearch as qr
-    from qresearch.models.source import weight_files
+    from qresearch.config.files import weight_files
 
     result = qr.open_run(out).result
     files = [*out.glob("predictions/*"), *(file for name in result["variants"] for file in weight_files(out / name))]

@@ -43,7 +43,7 @@ def test_a_model_learns_its_reply_and_when_to_stop(chat):
 
 def test_with_pad_equal_to_eos_two_replies_have_two_end_labels(chat):
     plan = plan_for(**chat, packing=False)
-    tokens, end = plan.examples(plan.roles.train).tokens, plan.tokenizer.eos_token_id
+    tokens, end = plan.examples(plan.splits.train).tokens, plan.tokenizer.eos_token_id
     batch = tokens.batch(np.array([tokens.lengths.argmin(), tokens.lengths.argmax()]))
     assert plan.tokenizer.pad_token_id == end and batch["lengths"][0] < batch["lengths"][1]
     assert plan.tokenizer.decode(batch["targets"][batch["targets"] >= 0]) == "yes<end>yes<end>"

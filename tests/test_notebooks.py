@@ -16,8 +16,7 @@ from forks import ForkedPython
 from helpers import write_lines
 
 import qresearch as qr
-from qresearch.cli.main import main
-from qresearch.cli.notebooks import execute_report
+from qresearch.cli.main import execute_report, main
 from qresearch.config.parameters import PARAMETERS
 
 PROGRAMS = Path(sys.executable).parent
@@ -86,7 +85,7 @@ def test_the_benchmark_runs_every_contender(toys, reviews):
     small |= {"chat_tasks": talk, "chat_model": toys("llama", head="causal")}
     small |= {"model": toys(), "score_model": toys(), "tasks": reviews, "score_tasks": reviews}
     # Here, and not in a kernel, its thirteen interpreters can be forked.
-    with patch("qresearch.studies.benchmark.subprocess", Mock(Popen=ForkedPython)):
+    with patch("qresearch.benchmarks.races.subprocess", Mock(Popen=ForkedPython)):
         execute_report("benchmark", small)
     result = json.loads(Path("runs/benchmark/benchmark.json").read_text())
     assert [len(found["speeds"]) for race in result["races"] for found in race["contenders"].values()] == [2] * 13

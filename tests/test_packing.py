@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from qresearch.config.parameters import Config
 from qresearch.models import attention
 from qresearch.models.adapters import add_lora
-from qresearch.models.families import FAMILIES, blocks
+from qresearch.models.layers import ARCHITECTURES, blocks
 from qresearch.models.packing import Classifier
 from qresearch.models.source import find_model
 from qresearch.models.tokens import Tokens
@@ -53,7 +53,7 @@ def build(family, method):
 
 
 @pytest.mark.parametrize("method", ["full", "lora", "qlora", "sparse lora"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ARCHITECTURES)
 def test_logits_loss_and_gradients_are_the_stock_models(family, method):
     model = build(family, method)
     batch = random_tokens([70, 3, 1, 120, 9, 64], segments=family in ("bert", "albert")).batch(np.arange(6))
@@ -74,7 +74,7 @@ def test_logits_loss_and_gradients_are_the_stock_models(family, method):
     assert max(grad.abs().max() for grad in expected) > 0.01
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "electra"])
+@pytest.mark.parametrize("family", [*ARCHITECTURES, "electra"])
 def test_a_rows_prediction_does_not_depend_on_its_neighbours(family):
     classifier = Classifier(toy_model(family))
 

@@ -12,11 +12,11 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from safetensors.torch import load_file, save_file
 
 import qresearch as qr
-from qresearch.config.axes import values_of
-from qresearch.config.named import spelled
 from qresearch.config.parameters import PARAMETERS, parse_value
+from qresearch.config.settings import spelled
 from qresearch.models.compact import compact_folder, expand_folder
 from qresearch.sparsity.masks import keep_in_rows, keep_overall
+from qresearch.studies.settings import values_of
 
 SCALARS = st.one_of(
     st.none(),

@@ -19,16 +19,16 @@ from helpers import TEXTS, interrupted_after
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import qresearch as qr
-from qresearch.models.families import FAMILIES
+from qresearch.backends.onnx.export import onnx_model
+from qresearch.backends.onnx.graph import stored_codes
+from qresearch.backends.onnx.runtime import open_session
+from qresearch.backends.quantizers import QUANTIZERS, Quantizer
 from qresearch.models.features import mean_features
+from qresearch.models.layers import ARCHITECTURES
 from qresearch.models.surgery import matrix
 from qresearch.models.tokens import tokenize
 from qresearch.models.toys import toy_model, toy_texts
-from qresearch.quantization.engine import open_session
-from qresearch.quantization.export import onnx_model
-from qresearch.quantization.graph import stored_codes
 from qresearch.quantization.recipe import Scheme, simulated, with_gptq
-from qresearch.quantization.table import QUANTIZERS, Quantizer
 from qresearch.sparsity.masks import prunable
 from qresearch.training.trainer import RaggedTrainer
 
@@ -50,7 +50,7 @@ def codes(run, variant):
     return {name: matrix(layer) for name, layer in prunable(model).items()}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ARCHITECTURES)
 def test_every_family_is_exported_after_losing_heads_and_keeps_its_answers(quick, toys, family):
     structured = {"sparsity": 0.5, "pattern": "structured", "structures": "heads,neurons", "calibration_rows": 32}
     trained = qr.run(**quick | {"model": toys(family), "max_steps": 2, "head_start": "random"})

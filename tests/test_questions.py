@@ -21,7 +21,7 @@ def test_every_variant_finds_answers_and_abstains(trained):
         assert variant["metrics"]["exact_match"] > 0.9 > 0.5 > trained.result["chance"]
         assert qr.load(trained, name).predict(ASKED) == ["good", ""]
     assert qr.load(trained).predict_details(ASKED)[0]["start"] == 12
-    assert "chosen on the rows for choosing" in page(trained)
+    assert "chosen on the validation rows" in page(trained)
 
 
 def test_a_lone_file_is_split_by_article(questions):
@@ -57,7 +57,7 @@ def test_on_real_squad_a_span_decodes_to_its_answer_and_a_cut_answer_gets_none(r
     plan = plan_for(
         "squad", data=real_data, model="google/bert_uncased_L-2_H-128_A-2", max_length=48, stride=4, limit=300
     )
-    rows, examples, cut = plan.roles.train, plan.examples(plan.roles.train), 0
+    rows, examples, cut = plan.splits.train, plan.examples(plan.splits.train), 0
     for row, truth in zip(rows, examples.truths, strict=True):
         start = row["answers"]["answer_start"][0]
         end = start + len(row["answers"]["text"][0])

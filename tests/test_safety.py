@@ -16,9 +16,9 @@ from forks import processes
 from helpers import interrupted_after
 
 import qresearch as qr
-from qresearch.quantization.table import QUANTIZERS, Quantizer
+from qresearch.backends.quantizers import QUANTIZERS, Quantizer
+from qresearch.benchmarks.peers import stock_model
 from qresearch.runs.plan import make_plan
-from qresearch.studies.peers import stock_model
 from qresearch.training.checkpoints import seal
 
 

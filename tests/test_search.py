@@ -19,7 +19,7 @@ def fixed(quick):
 
 def test_poor_trials_stop_early_and_the_winner_is_a_named_config(fixed, monkeypatch):
     def noting(self, name, predictor):
-        scored.update(self.plan.roles.reported)
+        scored.update(self.plan.splits.reported)
         return original(self, name, predictor)
 
     scored, original = set(), measure.Measurer.measure

@@ -9,13 +9,15 @@ import pytest
 from helpers import counting_steps
 
 import qresearch as qr
-from qresearch.models.source import weight_files
-from qresearch.studies.budget import Budget
+from qresearch.config.files import weight_files
+from qresearch.studies.shrink.budget import Budget
 
 
 @pytest.fixture(scope="module", autouse=True)
 def short_ladder():
-    with patch.multiple("qresearch.studies.ladder", STUDENTS=("embbert-nano",), SPARSITIES=(0.5,), _STUDENT_ROWS=300):
+    with patch.multiple(
+        "qresearch.studies.shrink.candidates", STUDENTS=("embbert-nano",), SPARSITIES=(0.5,), _STUDENT_ROWS=300
+    ):
         yield
 
 

@@ -24,8 +24,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, T5Co
 
 import qresearch as qr
 from qresearch.models.toys import toy_model, toy_texts, toy_tokenizer
-from qresearch.objectives.graph_reader import GraphReader
-from qresearch.quantization.blueprints import BLUEPRINTS
+from qresearch.objectives.kg.reader import GraphReader
+from qresearch.quantization.blueprints import ARCHITECTURES
 from qresearch.training.checkpoints import seal
 
 LABELS = {0: "negative", 1: "positive"}
@@ -141,8 +141,8 @@ def test_graph_candidates_keep_to_a_sliding_window(family):
 
 
 def test_a_wrong_graph_is_never_a_row_in_the_table(quick):
-    wrong = replace(BLUEPRINTS["bert"], classifier=("bert.pooler.dense", "Softsign", "classifier"))
-    with patch.dict(BLUEPRINTS, bert=wrong):
+    wrong = replace(ARCHITECTURES["bert"], classifier=("bert.pooler.dense", "Softsign", "classifier"))
+    with patch.dict(ARCHITECTURES, bert=wrong):
         run = qr.run(**quick | {"quantize": "int8", "max_steps": 1})
     assert list(run.result["variants"]) == ["dense"] and "does not compute" in run.result["failed"]["int8"]
     assert not (run.path / "int8").exists()
@@ -290,5 +290,5 @@ def test_a_card_has_the_hubs_metadata(dense, quick):
 def test_every_pin_installs_on_the_oldest_python():
     pins = set((ROOT / "constraints.txt").read_text().lower().replace("_", "-").split())
     pinned = [each for each in distributions() if f"{each.name}=={each.version}".lower().replace("_", "-") in pins]
-    too_new = [each.name for each in pinned if "3.11.0" not in SpecifierSet(each.metadata["Requires-Python"] or "")]
+    too_new = [each.name for each in pinned if "3.11.0" not in SpecifierSet(each.metadata.get("Requires-Python", ""))]
     assert len(pinned) > 100 and not too_new

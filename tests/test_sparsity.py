@@ -12,7 +12,6 @@ from transformers import AutoModelForSequenceClassification
 
 import qresearch as qr
 from qresearch.models.toys import toy_tokenizer
-from qresearch.runs import teaching
 from qresearch.sparsity.schedules import cubic_sparsity
 from qresearch.training import monitor
 
@@ -134,7 +133,7 @@ def test_a_student_follows_its_teacher_rather_than_the_labels(dense, quick, toys
     frame = pd.read_csv(quick["task"])
     contrary = qr.run(**quick | {"task": frame.assign(label=frame["label"][::-1].to_numpy()), "epochs": 6})
     asked, teach = [], teaching.teach
-    monkeypatch.setattr(teaching, "teach", lambda *arguments: asked.append(1) or teach(*arguments))
+    monkeypatch.setattr(teaching, "teach", lambda *arguments: asked.append(1) or run_teacher(*arguments))
     student = quick | {"model": toys("gpt2", hidden_size=16), "epochs": 6, "distill_mix": 1, "temperature": [3, 1]}
     for weights, accuracy in (([9, 1], 1), ([1, 9], 0)):
         with monkeypatch.context() as patched:

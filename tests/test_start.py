@@ -132,7 +132,7 @@ def test_shots_sample_each_class_by_seed_and_take_a_small_one_whole(quick, revie
     rows = pd.read_csv(reviews)
     splits = {"train": pd.concat([rows[:100], pd.DataFrame([{"text": "was", "label": "odd"}])])}
     splits |= {"dev": rows[100:150], "test": rows[150:]}
-    first, second = (plan_for(splits, model=quick["model"], shots=4, seed=seed).roles for seed in (0, 1))
+    first, second = (plan_for(splits, model=quick["model"], shots=4, seed=seed).splits for seed in (0, 1))
     assert np.bincount(labels_of(first.train)).tolist() == [4, 1, 4] and first.train["text"] != second.train["text"]
     run = qr.run(**quick | {"task": splits, "shots": 4})
     assert run.result["data"]["rows"] == {"train": 9, "selection": 50, "test": 50}
@@ -207,7 +207,7 @@ def test_auto_trains_the_best_of_its_trials_and_repeats_none(quick, toys):
     blind, able = toys(initializer_range=1e-9), toys()
     with (
         patch.multiple(choice, DEFAULT_MODEL=blind),
-        patch.dict(choice.RIVALS, {blind: (able,)}),
+        patch.dict(choice.ALTERNATIVES, {blind: (able,)}),
         patch.dict(choice.MEGABYTES, {blind: 1, able: 1}),
     ):
         parameters = quick | {"model": "auto", "lr": 1e-5, "epochs": 1}

@@ -10,8 +10,7 @@ import torch
 from transformers import AutoModel
 
 import qresearch as qr
-from qresearch.cli.main import main
-from qresearch.cli.notebooks import execute_report
+from qresearch.cli.main import execute_report, main
 from qresearch.models.toys import save_toy
 from qresearch.training.trainer import RaggedTrainer
 

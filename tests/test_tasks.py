@@ -9,7 +9,7 @@ import pytest
 import qresearch as qr
 from qresearch.cli.main import main
 from qresearch.data.catalog import TASKS
-from qresearch.data.roles import assign_roles
+from qresearch.data.splits import assign_splits
 
 ROWS = {
     "cola": {"train": 8551, "dev": 1043, "test": 1063},
@@ -69,9 +69,9 @@ def test_qnli_can_be_scored_without_its_train_file(brief):
 
 
 def test_sst2_keeps_a_sentence_and_its_phrases_on_one_side(real_data):
-    roles = assign_roles(qr.load_task("sst2", data=real_data))
+    roles = assign_splits(qr.load_task("sst2", data=real_data))
     trained = "\n".join(f" {text.strip()} " for text in roles.train.to_dict()["text"])
-    phrases = [text for text in roles.choose.to_dict()["text"] if len(text.split()) >= 4][::8]
+    phrases = [text for text in roles.validation.to_dict()["text"] if len(text.split()) >= 4][::8]
     assert len(phrases) > 300 and not any(f" {phrase.strip()} " in trained for phrase in phrases)
 
 
@@ -186,7 +186,7 @@ def test_the_hub_path_on_parquet_files_with_the_hubs_columns(name, monkeypatch, 
     task = qr.load_task(name)
     assert task.labels == ([] if name == "stsb" else names)
     assert set(task.splits["train"]["label"]) == ({0.5, 3.8} if name == "stsb" else {0, 1})
-    roles = assign_roles(task)
+    roles = assign_splits(task)
     assert roles.reported_on == ("dev" if "glue" in address[0] else "test")
     assert ("test" in roles.unlabelled) == ("glue" in address[0])
 

@@ -14,12 +14,12 @@ import torch
 from helpers import TEXTS, assert_same_weights, interrupted_after, page, plan_for, share, zeros
 
 import qresearch as qr
-from qresearch.models.footprint import torch_activations
+from qresearch.backends.pytorch import torch_activations
 from qresearch.models.loading import load_model
 from qresearch.models.tiny import TINY, tiny_source
-from qresearch.objectives.blocks import SentencePairs
-from qresearch.runs.teaching import training_rows
-from qresearch.training.next_sentence import NextSentence
+from qresearch.objectives.lm.blocks import SentencePairs
+from qresearch.runs.learning import training_rows
+from qresearch.training.probes import NextSentence
 
 SMALL = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 2, "kernel_size": 4}
 
@@ -189,15 +189,15 @@ def test_the_next_sentence_loss_is_the_same_without_padding(toys):
 
 
 def test_a_teacher_labels_unlabelled_and_augmented_rows(small, embbert, reviews):
-    held_out = plan_for(**small).roles.reported["test"]["text"][:3]
+    held_out = plan_for(**small).splits.reported["test"]["text"][:3]
     more = [f"so {word} {word}" for word in ("good", "bad") * 5]
     pd.DataFrame({"id": range(13), "text": more + held_out}).to_csv("more.csv", index=False)
     taught = small | {"teacher": embbert.path, "unlabelled": "more.csv", "augment": 2, "distill_hidden": 1, "epochs": 1}
     plan = plan_for(**taught)
-    (rows, lessons), own = training_rows(plan), len(plan.roles.train)
+    (rows, lessons), own = training_rows(plan), len(plan.splits.train)
     assert len(rows.tokens) == len(lessons.outputs[0]) == 3 * (own + 10)
     assert [plan.task.labels[index] for index in rows.targets[own : own + 10]] == qr.load(embbert).predict(more)
-    assert rows.targets[:own].tolist() == list(plan.roles.train["label"]) and "▁so" in plan.tokenizer.get_vocab()
+    assert rows.targets[:own].tolist() == list(plan.splits.train["label"]) and "▁so" in plan.tokenizer.get_vocab()
     run = qr.run(**taught)
     assert accuracy(run) == 1 and "labelled 10 more rows; 3 of that file's were left out" in page(run)
     Path("more.csv").write_text("text\nsomething else\n")

@@ -7,7 +7,7 @@ import sys
 import torch
 
 import qresearch as qr
-from qresearch.training.pruner import Pruner
+from qresearch.sparsity.callback import Pruner
 
 RANK, writes, masks = os.environ["RANK"], [], []
 

@@ -12,8 +12,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .process import shared
-from .ranks import is_writer
+from .process import is_rank_zero, shared
 
 # %% ../../nbs/api/config/messages.ipynb #112682a4
 _LOGGER = logging.getLogger("qresearch")
@@ -22,7 +21,7 @@ _LOGGER = logging.getLogger("qresearch")
 def say(message: str, warning: bool = False) -> None:
     "Tell the user how the work goes. `logging.getLogger('qresearch').setLevel('WARNING')` leaves only the warnings."
     level = logging.WARNING if warning else logging.INFO
-    if not is_writer():
+    if not is_rank_zero():
         return
     if _LOGGER.hasHandlers() and _LOGGER.isEnabledFor(level):
         _LOGGER.log(level, message)

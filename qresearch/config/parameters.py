@@ -190,7 +190,7 @@ class Config:
     predict_unlabelled: bool = _parameter(
         True, SWITCH, "Predict unlabelled test rows, and write GLUE's submission files"
     )
-    selection_only: bool = _parameter(False, SWITCH, "Score on the rows for choosing, and leave the reported ones out")
+    selection_only: bool = _parameter(False, SWITCH, "Score on the validation rows, and leave the reported ones out")
     measure_on: str = _parameter("auto", choice("auto", "cpu"), "cpu scores and times every variant there, GPU or not")
     report_to: tuple[str, ...] = _parameter(
         (), several(choice("tensorboard", "mlflow", "wandb")), "Trackers to log to: tensorboard, mlflow, wandb"

@@ -13,8 +13,16 @@ from typing import Any
 
 from .assembly import Schema
 from .columns import Columns
-from .layouts import any_table, cola_tsv, emotion_txt, glue_tsv, imdb_reviews, news_csv, snips_json
-from .table import Table
+from qresearch.data.formats.layouts import (
+    any_table,
+    cola_tsv,
+    emotion_txt,
+    glue_tsv,
+    imdb_reviews,
+    news_csv,
+    snips_json,
+)
+from .formats.table import Table
 
 # %% ../../nbs/api/data/catalog.ipynb #cd0d29e4
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..config.errors import InputError, listing
-from .table import Table, column_key, name_key
+from .formats.table import Table, column_key, name_key
 
 # %% ../../nbs/api/data/columns.ipynb #70398f7f
 _PAIRS = [

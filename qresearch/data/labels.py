@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from ..config.errors import InputError, listing
-from .table import name_key, tidy
+from .formats.table import name_key, tidy
 
 # %% ../../nbs/api/data/labels.ipynb #16568770
 def _spelling(cell: str) -> str:

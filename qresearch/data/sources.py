@@ -25,10 +25,10 @@ from ..config.settings import find_settings
 from .assembly import Schema
 from .catalog import SAMPLE, TASKS, Hub, NamedTask, task_name
 from .columns import Columns
-from .files import ENDINGS, SPLIT_NAMES, ending, is_partial, read_table, split_files
-from .kinds import build_task
-from .layouts import any_table
+from .formats.files import ENDINGS, SPLIT_NAMES, ending, is_partial, read_table, split_files
+from .formats.layouts import any_table
 from .task import LABELLED_TEXTS, Task
+from ..objectives.table import build_task
 
 # %% ../../nbs/api/data/sources.ipynb #c90d36a0
 def data_folders(data: str | None) -> dict[str, Path]:

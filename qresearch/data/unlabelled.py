@@ -15,10 +15,10 @@ from datasets import Dataset
 
 from ..config.errors import InputError, listing
 from .columns import Columns, choose_columns
-from .decoding import check_characters, stream_lines
-from .files import ending, read_table
-from .holdout import same_text
-from .table import Table
+from .formats.decoding import check_characters, stream_lines
+from .formats.files import ending, read_table
+from .formats.table import Table
+from .splits import same_text
 from .task import Task, joined, joined_texts
 
 # %% ../../nbs/api/data/unlabelled.ipynb #8896777f
@@ -59,7 +59,7 @@ def read_unlabelled(file: str, task: Task, held_out: Iterable[Dataset]) -> tuple
     leaks = np.isin(same_text([joined(row) for row in rows]), taken)
     kept = [row for row, leak in zip(rows, leaks, strict=True) if not leak and all(map(str.strip, row))]
     if not kept:
-        raise InputError(f"{file} has no text besides the rows for choosing and reporting. Name another file.")
+        raise InputError(f"{file} has no text besides the validation rows and reporting. Name another file.")
     return kept, len(rows) - len(kept)
 
 # %% ../../nbs/api/data/unlabelled.ipynb #35f15737

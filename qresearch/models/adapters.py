@@ -24,13 +24,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from ..config.errors import InputError, suggestion
-from ..config.files import whole
+from ..config.files import atomic_write, weight_files
 from ..config.parameters import Config
 from .compact import pack_bits, unpack_bits
-from .families import head_names, head_of, linear_layers, unwrap
-from .four_bits import import_bitsandbytes
+from .layers import head_names, head_of, linear_layers, unwrap
 from .loading import load_model, save_description
-from .source import Source, find_model, weight_files
+from .patches import import_bitsandbytes
+from .source import Source, find_model
 from .surgery import fitted_class, matrix
 
 # %% ../../nbs/api/models/adapters.ipynb #abf300f3
@@ -158,7 +158,7 @@ def save_adapter(
 ) -> None:
     "`base` is where the base came from, or a folder with the quantized base, which is copied in."
 
-    with whole(folder) as draft:
+    with atomic_write(folder) as draft:
         if isinstance(base, Path):
             shutil.copytree(base, draft / "base")
             origin: dict[str, Any] = {"name": "base", "relative": "base", "revision": None}

@@ -15,7 +15,7 @@ from huggingface_hub import cached_assets_path
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from ..config.files import digest, whole
+from ..config.files import atomic_write, digest
 
 # %% ../../nbs/api/models/cache.ipynb #951dcba9
 WORTH_CACHING = 2_000
@@ -27,6 +27,6 @@ def cached_arrays(kind: str, key: Any, make: Callable[[], dict[str, np.ndarray]]
     with suppress(OSError, SafetensorError):
         return load_file(cached_assets_path("qresearch", kind) / name)
     arrays = make()
-    with suppress(OSError, SafetensorError), whole(cached_assets_path("qresearch", kind) / name) as draft:
+    with suppress(OSError, SafetensorError), atomic_write(cached_assets_path("qresearch", kind) / name) as draft:
         save_file({name: np.ascontiguousarray(values) for name, values in arrays.items()}, draft)
     return arrays

@@ -4,18 +4,20 @@
 
 # %% auto #0
 __all__ = ['DTYPES', 'cpu_quota', 'memory_quota', 'usable_threads', 'limited_threads', 'Hardware', 'cpu_flags', 'detect_hardware',
-           'used_memory']
+           'used_memory', 'restoring_process']
 
 # %% ../../nbs/api/models/hardware.ipynb #0c1c55ca
 import math
 import os
 import platform
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -128,3 +130,21 @@ def detect_hardware() -> Hardware:
 def used_memory(device: str) -> int:
     "Bytes in use: the process's resident memory, or the most that torch has held on the GPU."
     return torch.cuda.max_memory_allocated() if device == "cuda" else psutil.Process().memory_info().rss
+
+# %% ../../nbs/api/models/hardware.ipynb #f9b8bfdd
+_KEPT = ("ORT_DISABLE_TELEMETRY", "DISABLE_SAFETENSORS_CONVERSION")
+
+
+@contextmanager
+def restoring_process() -> Iterator[None]:
+    "Also a decorator."
+    environment, python, numpy = dict(os.environ), random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count())), limited_threads(usable_threads()):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for name in os.environ.keys() - {*environment, *_KEPT}:
+            del os.environ[name]
+        os.environ.update({name: value for name, value in environment.items() if os.environ.get(name) != value})

@@ -19,21 +19,16 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import (
-    AutoTokenizer,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.errors import InputError, cause, listing
-from ..config.files import whole, write_json
+from ..config.files import DESCRIPTION, FORMAT, atomic_write, write_json
 from ..config.hub import hub_or_cache
 from ..data.labels import label_key
 from .compact import compact_folder, expand_folder, is_compact
-from .families import head_names, unwrap
-from .four_bits import import_bitsandbytes, make_portable
-from .heads import HEADS, start_new_tokens
-from .source import DESCRIPTION, FORMAT, Source, pads_beyond_table
+from .layers import HEADS, head_names, start_new_tokens, unwrap
+from .patches import import_bitsandbytes, make_portable
+from .source import Source, pads_beyond_table
 from .surgery import fitted_class
 
 # %% ../../nbs/api/models/loading.ipynb #720dbc6d
@@ -216,7 +211,7 @@ def save_model(
     about: dict[str, Any],
     compact: bool = False,
 ) -> None:
-    with whole(folder) as draft:
+    with atomic_write(folder) as draft:
         model.save_pretrained(draft)
         if compact:
             compact_folder(draft)

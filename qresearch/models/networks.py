@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig
 
 from ..config.errors import InputError
-from .families import head_of, unwrap
+from .layers import head_of, unwrap
 from .packing import Classifier, Network
 from .tokens import Tokens
 

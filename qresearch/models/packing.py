@@ -17,8 +17,8 @@ from transformers import AttentionInterface
 
 from ..config.errors import InputError
 from .attention import KeysAndValues, Layout, filler_for, packed_attention
-from .families import FAMILIES, blocks, unwrap
 from .kernels import fast_kernels
+from .layers import FAMILIES, blocks, unwrap
 from .tokens import MODEL_FIELDS, Tokens
 
 # %% ../../nbs/api/models/packing.ipynb #ad2ca6ee

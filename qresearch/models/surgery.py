@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from .families import blocks
+from .layers import blocks
 
 # %% ../../nbs/api/models/surgery.ipynb #a6a6783d
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from .embbert import EmbBertConfig
-from .heads import HEADS
+from .layers import HEADS
 
 # %% ../../nbs/api/models/toys.ipynb #e7e4782d
 _SIZES: dict[str, dict[str, int]] = {

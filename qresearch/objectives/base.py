@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..config.errors import InputError
 from ..config.parameters import Config
-from ..data.decoding import mended
+from ..data.formats.decoding import mended
 from ..data.task import Task, inputs_of, labels_of
 from ..models.networks import network_for
 from ..models.packing import Network
@@ -87,7 +87,7 @@ class Objective(ABC):
         return of_the_start()
 
     def settle(self, outputs: Callable[[], np.ndarray]) -> None:  # noqa: B027
-        "Choose what a trained model still leaves open, from its `outputs` on the rows for choosing."
+        "Choose what a trained model still leaves open, from its `outputs` on the validation rows."
 
     def logits(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> np.ndarray:
         if self.head != "classifier":

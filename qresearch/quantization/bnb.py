@@ -9,11 +9,11 @@ __all__ = ['load_quantized', 'make_bnb']
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from ..models.families import head_names
+from ..backends.base import check_agreement, stock_outputs
+from ..backends.quantizers import Order
+from ..models.layers import head_names
 from ..models.loading import load_model, load_tokenizer, save_model
 from ..models.source import Source, find_model
-from ..objectives.agreement import check_agreement, stock_outputs
-from .order import Order
 
 # %% ../../nbs/api/quantization/bnb.ipynb #b5736f13
 def load_quantized(

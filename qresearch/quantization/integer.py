@@ -13,25 +13,26 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from ..backends.base import check_agreement, stock_outputs
+from ..backends.onnx.runtime import graph_network, save_onnx
+from ..backends.quantizers import Order
 from ..config.errors import InputError
 from ..config.messages import say
 from ..config.parameters import Config
 from ..models.hardware import usable_threads
 from ..models.loading import load_model, load_tokenizer
-from ..objectives.agreement import check_agreement, stock_outputs
 from .blueprints import export_obstacle
-from .order import Order
 from qresearch.quantization.recipe import (
     Recipe,
     Scheme,
     plain_recipe,
+    sensitivities,
     simulated,
     with_exact_outliers,
     with_gptq,
     with_input_grids,
+    with_more_bits,
 )
-from .runtime import graph_network, save_onnx
-from .sensitivity import sensitivities, with_more_bits
 from ..sparsity.masks import inherited_masks, prunable
 
 # %% ../../nbs/api/quantization/integer.ipynb #cb773fb4

@@ -14,7 +14,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from ..models.families import FAMILIES
+from ..models.layers import FAMILIES
 
 # %% ../../nbs/api/quantization/vocabulary.ipynb #5f395136
 _KINDS = ("WordPiece", "BPE", "Unigram")

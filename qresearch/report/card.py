@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from .answer import Result, compared, shipped, verdict
+from ..config.files import Result
+from .answer import compared, shipped, verdict
 from .exports import markdown_code, markdown_table, markdown_text
 from .run import repeat_call
 from .style import megabytes, metric_name, points, span, speed

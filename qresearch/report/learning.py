@@ -10,7 +10,7 @@ import statistics
 
 from matplotlib.axes import Axes
 
-from .answer import Result
+from ..config.files import Result
 from .page import Html, join, table, tag
 from .style import PALETTE, factor, figure, look, metric_name, points, score_label, speed
 
@@ -56,7 +56,7 @@ def loss_curve(result: Result) -> Html:
                 [entry["metrics"]["loss"] for entry in evaluations],
                 "o--",
                 color=PALETTE[3],
-                label="selection rows",
+                label="validation rows",
             )
 
     terms = [
@@ -84,7 +84,7 @@ def score_curve(result: Result) -> Html:
     sparse = [entry for entry in training["history"] if "sparsity" in entry]
 
     def draw(axes: Axes) -> None:
-        axes.plot(steps, scores, "o-", color=PALETTE[0], label="selection rows")
+        axes.plot(steps, scores, "o-", color=PALETTE[0], label="validation rows")
         axes.plot(
             training["best_step"],
             scores[steps.index(training["best_step"])],

@@ -12,7 +12,7 @@ from html import escape
 from pathlib import Path
 
 from ..config.files import write_text
-from ..config.ranks import is_writer
+from ..config.process import is_rank_zero
 
 # %% ../../nbs/api/report/page.ipynb #a61a42f3
 class Html(str):
@@ -102,6 +102,6 @@ class Report:
             f'initial-scale=1">{tag("title", self.title)}'
         )
         page = f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{self._repr_html_()}</body></html>\n'
-        if is_writer():
+        if is_rank_zero():
             write_text(target, page)
         return target

@@ -9,20 +9,20 @@ __all__ = ['environment_table', 'repeat_call', 'run_report']
 from pathlib import Path
 from typing import Any
 
+from ..config.files import Result
 from ..config.parameters import Config
-from .answer import Result, all_scores, answer, compared
+from .answer import all_scores, answer, compared
 from qresearch.report.compression import (
     kept_structure,
     layer_sparsity,
+    quantized_details,
     score_against_size,
     score_against_speed,
     sparsity_curve,
 )
-from .kinds import EVIDENCE
+from .evidence import EVIDENCE, balance, lengths
 from .learning import loss_curve, score_curve, starting_point
 from .page import Html, Report, bullets, join, section, table, tag
-from .quantized import quantized_details
-from .rows import balance, lengths
 from .style import kilobytes, megabytes, side_by_side
 
 # %% ../../nbs/api/report/run.ipynb #c9666737

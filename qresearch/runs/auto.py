@@ -18,18 +18,18 @@ import numpy as np
 from ..config.errors import InputError
 from ..config.messages import say
 from ..config.parameters import Config
-from ..data.roles import sample_rows
+from ..data.splits import sample_rows
 from ..data.task import Task
 from ..models.allocator import release_memory
 from ..models.cache import cached_arrays
 from ..objectives.metrics import merit
-from .choice import MEGABYTES, RIVALS, Choice, default_model, sized
+from .choice import ALTERNATIVES, MEGABYTES, Choice, default_model, sized
 from .folder import stored_run
-from .kinship import MEASURING, PRUNING, QUANTIZING, identity_of, reset
 from .learning import train_model
 from .plan import Plan, make_plan
+from .sharing import MEASURING, PRUNING, QUANTIZING, identity_of, reset
 from ..training.arguments import step_counts
-from ..training.parallel import from_writer
+from ..training.parallel import on_rank_zero
 
 # %% ../../nbs/api/runs/auto.ipynb #b2b99d43
 TRIAL_STEPS, _VALIDATION_ROWS = 150, 1000
@@ -38,11 +38,11 @@ _LEFT_OUT = (*PRUNING, *QUANTIZING, *MEASURING, "teacher", "teacher_weights", "d
 
 def _trial_plan(config: Config, task: Task) -> Plan:
     plan = make_plan(reset(config, *_LEFT_OUT, "evaluations"), task)
-    assert plan.roles.train is not None and plan.roles.choose is not None
-    steps = min(TRIAL_STEPS, step_counts(plan.config, len(plan.roles.train))[1])
-    rows = sample_rows(plan.roles.train, steps * (plan.config.batch_size or 1) * config.accumulate, config.seed)
-    roles = replace(plan.roles, train=rows, choose=sample_rows(plan.roles.choose, _VALIDATION_ROWS, seed=0))
-    return replace(plan, config=replace(plan.config, max_steps=steps, epochs=None), roles=roles)
+    assert plan.splits.train is not None and plan.splits.validation is not None
+    steps = min(TRIAL_STEPS, step_counts(plan.config, len(plan.splits.train))[1])
+    rows = sample_rows(plan.splits.train, steps * (plan.config.batch_size or 1) * config.accumulate, config.seed)
+    splits = replace(plan.splits, train=rows, validation=sample_rows(plan.splits.validation, _VALIDATION_ROWS, seed=0))
+    return replace(plan, config=replace(plan.config, max_steps=steps, epochs=None), splits=splits)
 
 
 def _train(plan: Plan) -> dict[str, np.ndarray]:
@@ -57,9 +57,9 @@ def _train(plan: Plan) -> dict[str, np.ndarray]:
 
 def _trial(plan: Plan) -> dict[str, Any]:
     key, model = [identity_of(plan), asdict(plan.hardware)], str(plan.config.model)
-    score, seconds = from_writer(lambda: cached_arrays("trials", key, partial(_train, plan))["found"].tolist())
+    score, seconds = on_rank_zero(lambda: cached_arrays("trials", key, partial(_train, plan))["found"].tolist())
     found = {"model": model, "megabytes": MEGABYTES[model], "metric": plan.config.select_by, "score": score}
-    return found | {"steps": plan.config.max_steps, "rows": len(plan.roles.choose or ()), "seconds": seconds}
+    return found | {"steps": plan.config.max_steps, "rows": len(plan.splits.validation or ()), "seconds": seconds}
 
 
 def best_by_trials(config: Config, task: Task) -> Choice:
@@ -70,7 +70,7 @@ def best_by_trials(config: Config, task: Task) -> Choice:
         if not (stored.get("choice") or {}).get("trials"):
             raise InputError(f"{config.out} holds a run whose model was not chosen by trials. Choose another out.")
         return Choice(**stored["choice"])
-    names = [first := default_model(task, config).model, *RIVALS[first]]
+    names = [first := default_model(task, config).model, *ALTERNATIVES[first]]
     say(f"model='auto' compares {', '.join(map(sized, names))}")
     for name in names:  # A mistake must not wait for the trials.
         make_plan(replace(config, model=name), task)

@@ -14,9 +14,9 @@ import numpy as np
 
 from ..config.errors import InputError
 from ..config.parameters import DEFAULT_MODEL, Config
-from ..data.roles import Roles, sample_rows
+from ..data.splits import Splits, sample_rows
 from ..data.task import joined_texts, labels_of
-from ..models.families import FAMILIES
+from ..models.layers import FAMILIES
 from ..models.source import Source
 from ..models.tiny import tiny_of
 from ..objectives.base import Objective, Supervised
@@ -47,17 +47,17 @@ def _for_tiny(source: Source, fresh_head: bool, rows: int) -> dict[str, Any]:
     return found
 
 
-def _for_fitted_start(config: Config, source: Source, roles: Roles, rows: int, fresh_head: bool) -> dict[str, Any]:
+def _for_fitted_start(config: Config, source: Source, splits: Splits, rows: int, fresh_head: bool) -> dict[str, Any]:
     "The second edition's rules for classification and regression."
-    assert roles.train is not None
-    found: dict[str, Any] = {"temperature_scaling": labels_of(roles.train).dtype.kind == "i" or None}
+    assert splits.train is not None
+    found: dict[str, Any] = {"temperature_scaling": labels_of(splits.train).dtype.kind == "i" or None}
     if source.blank or tiny_of(source):
         return found
     found |= {"head_start": "fitted", "lazy_embeddings": config.method == "full" or None}
     if config.head_start == "random":
         return found
     found |= {"head_lr_factor": 1, "patience": 3 if config.schedule == "constant" else None}
-    if fresh_head and source.labels is not None and "text_pair" in roles.train.column_names:
+    if fresh_head and source.labels is not None and "text_pair" in splits.train.column_names:
         found["epochs"] = 4 if rows < 1000 else 2
         found["lr"] = default_lr(getattr(source.config, "hidden_size", 768), config.method)
         if config.method == "full" and rows < 10_000:
@@ -71,9 +71,9 @@ def _for_fitted_start(config: Config, source: Source, roles: Roles, rows: int, f
     return found
 
 
-def _max_length(config: Config, source: Source, roles: Roles, usual: int | None) -> int:
+def _max_length(config: Config, source: Source, splits: Splits, usual: int | None) -> int:
     if config.max_length is None:
-        texts = joined_texts(sample_rows(next(iter(roles.labelled().values())), 1000, seed=0))
+        texts = joined_texts(sample_rows(next(iter(splits.labelled().values())), 1000, seed=0))
         usual = usual or (256 if np.median([len(text.split()) for text in texts]) > 100 else 128)
         return (source.has_head and source.saved.get("max_length")) or min(usual, source.longest or usual)
     if config.max_length > (source.longest or math.inf):
@@ -87,7 +87,7 @@ def _max_length(config: Config, source: Source, roles: Roles, usual: int | None)
 def with_defaults(
     config: Config,
     source: Source,
-    roles: Roles,
+    splits: Splits,
     metric: str,
     fresh_head: bool,
     kind: type[Objective],
@@ -98,13 +98,13 @@ def with_defaults(
             f"bits applies to method='qlora', but method is {config.method!r}. "
             "To quantize the trained model, use quantize=...."
         )
-    rows = (len(roles.train or ()) + unlabelled) * (1 + config.augment)
+    rows = (len(splits.train or ()) + unlabelled) * (1 + config.augment)
     preset = kind.defaults | _for_tiny(source, fresh_head, rows)
-    config = replace(config, max_length=_max_length(config, source, roles, preset.get("max_length")))
-    if config.method == "none" or roles.train is None:
+    config = replace(config, max_length=_max_length(config, source, splits, preset.get("max_length")))
+    if config.method == "none" or splits.train is None:
         return config
-    paired = "text_pair" in roles.train.column_names
-    brittle = paired and labels_of(roles.train).dtype.kind == "i"
+    paired = "text_pair" in splits.train.column_names
+    brittle = paired and labels_of(splits.train).dtype.kind == "i"
     overlap = 3 if paired and fresh_head and config.model == DEFAULT_MODEL and not config.from_scratch else 0
     small_fresh_head = fresh_head and kind.head in ("classifier", "span") and not config.from_scratch
     width, family = getattr(source.config, "hidden_size", 768), FAMILIES.get(source.config.model_type)
@@ -116,7 +116,7 @@ def with_defaults(
         "precision": "fp32" if family and not family.learns_in_bf16 else "auto",
     } | preset
     if config.defaults != 1 and issubclass(kind, Supervised):
-        usual |= _for_fitted_start(config, source, roles, rows, fresh_head)
+        usual |= _for_fitted_start(config, source, splits, rows, fresh_head)
     if config.class_weights and metric == "accuracy":  # Choosing by accuracy would undo the weights.
         metric = "macro_f1"
     optional = ("head_start", "freeze_layers", "lazy_embeddings", "patience", "temperature_scaling")

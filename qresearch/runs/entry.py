@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..config.parameters import Config
 from ..config.settings import find_settings, make_config
 
+# %% ../../nbs/api/runs/entry.ipynb #acddd01c
 if TYPE_CHECKING:
     from qresearch.data.task import Task
     from qresearch.runs.record import Run
@@ -33,7 +34,7 @@ def run(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> "Run":
     `callbacks` is called with every event of the run."""
     config, loaded = config_and_task(task, parameters)
 
-    from qresearch.runs.pipeline import run_task
+    from qresearch.runs.experiment import run_task
     from qresearch.training.events import checked_callbacks
 
     return run_task(config, loaded, find_settings().runs_folder(parameters.get("config")), checked_callbacks(callbacks))

@@ -18,10 +18,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..config.errors import InputError, cause
-from ..config.files import digest, read_json, remove, write_json
+from ..config.files import FORMAT, check_format, digest, read_json, remove, weight_files, write_json
 from ..config.parameters import DATA_PARAMETERS, LATEST_DEFAULTS, Config
 from ..data.catalog import task_name
-from ..models.source import FORMAT, check_format, weight_files
 
 # %% ../../nbs/api/runs/folder.ipynb #208fd36c
 Identity = dict[str, Any]

@@ -12,24 +12,24 @@ from pathlib import Path
 
 import pandas as pd
 
+from ..backends.predictor import Predictor, load
 from ..config.errors import InputError, listing
-from ..config.files import whole, write_text
+from ..config.files import atomic_write, write_text
 from ..config.messages import say
 from ..data.columns import Columns
-from ..data.decoding import mended
-from ..data.files import ending, read_table
-from ..data.roles import sample_rows
+from ..data.formats.decoding import mended
+from ..data.formats.files import ending, read_table
+from ..data.splits import sample_rows
 from ..data.task import inputs_of
 from ..data.unlabelled import input_columns
 from ..report.exports import write_delimited
 from .measure import write_predictions
 from .plan import Plan
-from .predictor import Predictor, load
 
 # %% ../../nbs/api/runs/labelling.ipynb #0b1b9ac6
 def predict_unlabelled(plan: Plan, predictor: Predictor, name: str, folder: Path) -> None:
     submission = plan.task.submission
-    for split, everything in plan.roles.unlabelled.items():
+    for split, everything in plan.splits.unlabelled.items():
         rows = sample_rows(everything, plan.config.limit, plan.config.seed)
         say(f"Predicting the {len(rows):,} rows of {split} with {name}")
         outputs = predictor.outputs(inputs_of(rows))
@@ -56,7 +56,7 @@ def _write_xlsx(frame: pd.DataFrame, path: Path) -> None:
 
 def _write(frame: pd.DataFrame, path: Path) -> None:
     kind = ending(path)
-    with whole(path) as draft:
+    with atomic_write(path) as draft:
         if kind == ".xlsx":
             _write_xlsx(frame, draft)
         elif kind == ".parquet":

@@ -14,23 +14,21 @@ from typing import Any
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
+from ..backends.base import probe_tokens
+from ..backends.quantizers import resolve_quantizers
 from ..config.errors import InputError
 from ..config.messages import say
 from ..config.parameters import DEFAULT_MODEL, LATEST_DEFAULTS, Config
-from ..data.roles import Roles, assign_roles, sample_rows
+from ..data.splits import Splits, assign_splits, sample_rows
 from ..data.task import Task, texts_of
 from ..data.unlabelled import Row, read_unlabelled
-from ..models.bpe import train_bpe
 from ..models.hardware import Hardware, detect_hardware
 from ..models.loading import label_order, load_tokenizer
 from ..models.source import Source
-from ..models.tiny import TINY, named_model
+from ..models.tiny import TINY, named_model, train_bpe
 from ..models.tokens import Tokens
-from ..objectives.agreement import probe_tokens
 from ..objectives.base import Examples, Objective, Supervised
 from ..objectives.table import OBJECTIVES
-from ..quantization.table import resolve_quantizers
-from .cautions import grown_table, unknown_tokens
 from qresearch.runs.checks import (
     check_combination,
     check_needs,
@@ -38,13 +36,14 @@ from qresearch.runs.checks import (
     check_tokenizer,
     checked_skeleton,
     finished_model,
+    grown_table,
+    unknown_tokens,
 )
 from .choice import Choice, default_model
 from .defaults import with_defaults
 from .folder import stored_defaults
 from ..sparsity.table import prunes_in_training, resolve_pruning
-from ..training.events import Callback
-from ..training.trackers import check_trackers
+from ..training.events import Callback, check_trackers
 
 # %% ../../nbs/api/runs/plan.ipynb #231c157d
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Plan:
 
     config: Config
     task: Task
-    roles: Roles
+    splits: Splits
     objective: Objective
     metric: str
     source: Source
@@ -96,11 +95,11 @@ class Plan:
 
     def probe(self) -> Tokens:
         "A few rows to check a variant on: training rows if possible, which a trimmed vocabulary spells alike."
-        rows = sample_rows(next(iter(self.roles.labelled().values())), 4 * self.objective.few_rows, seed=0)
+        rows = sample_rows(next(iter(self.splits.labelled().values())), 4 * self.objective.few_rows, seed=0)
         return probe_tokens(self.examples(rows).tokens)
 
     def calibration(self, rows: int) -> Examples:
-        return self.examples(sample_rows(self.roles.train, rows, self.config.seed), training=True)
+        return self.examples(sample_rows(self.splits.train, rows, self.config.seed), training=True)
 
 
 def _needs_head(source: Source, task: Task) -> bool:
@@ -124,10 +123,10 @@ def _table_rows(source: Source) -> int:
     return getattr(source.config.get_text_config(), "vocab_size", None) or sys.maxsize
 
 
-def _own_tokenizer(source: Source, roles: Roles, unlabelled: list[Row]) -> PreTrainedTokenizerBase:
+def _own_tokenizer(source: Source, splits: Splits, unlabelled: list[Row]) -> PreTrainedTokenizerBase:
     "From training text alone; of a large corpus, a fixed sample."
-    assert roles.train is not None
-    rows = texts_of(sample_rows(roles.train, 200_000, seed=0)) + unlabelled[:200_000]
+    assert splits.train is not None
+    rows = texts_of(sample_rows(splits.train, 200_000, seed=0)) + unlabelled[:200_000]
     segment_ids = hasattr(source.config, "type_vocab_size")
     return train_bpe([text for row in rows for text in row], source.config.vocab_size, segment_ids)
 
@@ -150,7 +149,7 @@ def _choice(config: Config, task: Task) -> Choice | None:
 def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = (), announce: bool = False) -> Plan:
     "A model that the user did not name is said before it is downloaded, and with `announce` in any case."
     check_objective(config, task)
-    roles = assign_roles(task, config.limit, config.seed, config.shots)
+    splits = assign_splits(task, config.limit, config.seed, config.shots)
     kind, hardware = OBJECTIVES[task.objective], detect_hardware()
     if config.defaults is None:
         config = replace(
@@ -171,18 +170,18 @@ def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = (), 
         source = source.numbered_like(task.labels)
     skeleton = checked_skeleton(source, config)
     config = replace(config, **resolve_pruning(config, skeleton))
-    check_needs(config, task, roles, source)
+    check_needs(config, task, splits, source)
     config = replace(
-        config, quantize=resolve_quantizers(config, skeleton, roles.train is not None, kind.graph_obstacle)
+        config, quantize=resolve_quantizers(config, skeleton, splits.train is not None, kind.graph_obstacle)
     )
     metric = (task.metrics or kind.metrics)[0]
-    held_out = [rows for role, rows in roles.labelled().items() if role != "train"]
+    held_out = [rows for role, rows in splits.labelled().items() if role != "train"]
     unlabelled, left_out = read_unlabelled(config.unlabelled, task, held_out) if config.unlabelled else ([], 0)
-    if config.selection_only and roles.choose is not None:
-        roles = replace(roles, reported={"selection": roles.choose}, unlabelled={})
-    config = with_defaults(config, source, roles, metric, _needs_head(source, task), kind, len(unlabelled))
+    if config.selection_only and splits.validation is not None:
+        splits = replace(splits, reported={"selection": splits.validation}, unlabelled={})
+    config = with_defaults(config, source, splits, metric, _needs_head(source, task), kind, len(unlabelled))
 
-    tokenizer = _own_tokenizer(source, roles, unlabelled) if tiny else load_tokenizer(source)
+    tokenizer = _own_tokenizer(source, splits, unlabelled) if tiny else load_tokenizer(source)
     tokenizer.model_max_length, known = config.max_length, len(tokenizer)
     rows = known if config.defaults == 1 else _table_rows(source)  # Its checkpoints have the table as it came.
     rowless = tokenizer.convert_ids_to_tokens(list(range(rows, known)))
@@ -193,7 +192,7 @@ def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = (), 
     check_tokenizer(config, task, source, tokenizer, skeleton, rowless)
     cautions = [
         *grown_table(source, rowless),
-        *unknown_tokens(source, tokenizer, next(iter(roles.labelled().values()))),
+        *unknown_tokens(source, tokenizer, next(iter(splits.labelled().values()))),
     ]
 
     teachers = [finished_model(name, "teacher", config, objective, tokenizer) for name in config.teacher]
@@ -205,7 +204,7 @@ def make_plan(config: Config, task: Task, callbacks: tuple[Callback, ...] = (), 
     return Plan(
         config,
         task,
-        roles,
+        splits,
         objective,
         metric,
         source,

@@ -16,22 +16,20 @@ from typing import Any
 import pyarrow.parquet as pq
 from safetensors import safe_open
 
-from ..config.files import shown, whole
+from ..backends.base import LOOSE, TIGHT, check_agreement
+from ..backends.predictor import Predictor
+from ..config.files import FORMAT, atomic_write, shown
 from ..config.messages import say
 from ..data.task import LABELLED_TEXTS
 from ..models.adapters import adapter_bytes
-from ..models.source import FORMAT, Source, find_model
-from ..objectives.agreement import LOOSE, TIGHT, check_agreement
+from ..models.source import Source, find_model
 from .choice import MEGABYTES
 from .labelling import predict_unlabelled
 from .measure import Measurer, sparsity_curve
-from .mistakes import write_inputs
 from .plan import Plan
-from .predictor import Predictor
-from .quantizing import surviving
-from .record import caveats, describe_data, environment
+from .record import caveats, describe_data, environment, write_inputs
 from .references import references
-from .variants import Made
+from .variants import Made, surviving
 
 # %% ../../nbs/api/runs/result.ipynb #d146bd32
 def stored_dtype(source: Source) -> str:
@@ -87,7 +85,7 @@ def result_of(plan: Plan, made: Made, baseline: Source | None, folder: Path) -> 
         predictor = None  # type: ignore[assignment]  # One model at a time.
     data = describe_data(plan)
     if plan.task.objective in LABELLED_TEXTS:
-        write_inputs(folder, plan.roles.reported[plan.roles.reported_on])
+        write_inputs(folder, plan.splits.reported[plan.splits.reported_on])
     return {
         "format": FORMAT,
         "config": config.to_dict(),
@@ -95,11 +93,11 @@ def result_of(plan: Plan, made: Made, baseline: Source | None, folder: Path) -> 
         "model": {"name": _model_name(plan), "revision": plan.source.revision} | _as_it_came(plan.source),
         "choice": plan.choice and asdict(plan.choice) | {"megabytes": MEGABYTES[plan.choice.model]},
         "metric": plan.metric,
-        "chance": plan.objective.chance(plan.examples(plan.roles.reported[plan.roles.reported_on]).truths).get(
+        "chance": plan.objective.chance(plan.examples(plan.splits.reported[plan.splits.reported_on]).truths).get(
             plan.metric
         ),
         "before": measurer.before(),
-        "references": references(plan, measurer.reference[plan.roles.reported_on], folder / "checkpoints"),
+        "references": references(plan, measurer.reference[plan.splits.reported_on], folder / "checkpoints"),
         "temperature": made.temperature,
         "notes": caveats(plan, data, made.failed, made.training) + _timed_apart(variants),
         "data": data,
@@ -115,7 +113,7 @@ def result_of(plan: Plan, made: Made, baseline: Source | None, folder: Path) -> 
 
 # %% ../../nbs/api/runs/result.ipynb #c621a16e
 def with_saved_rows(plan: Plan, folder: Path) -> Plan:
-    with whole(folder / "data" / plan.task.name) as draft:
+    with atomic_write(folder / "data" / plan.task.name) as draft:
         draft.mkdir()
         for name, split in plan.task.splits.items():
             pq.write_table(split.with_format("arrow")[:], draft / f"{name}.parquet")

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.families import FAMILIES, blocks, unwrap
+from ..models.layers import FAMILIES, blocks, unwrap
 from ..models.tokens import Tokens
 from .masks import prunable_groups
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..config.errors import InputError
 from ..models.adapters import applied_weight, hold_zeros
-from ..models.families import blocks, linear_layers, unwrap
+from ..models.layers import blocks, linear_layers, unwrap
 
 # %% ../../nbs/api/sparsity/masks.ipynb #f4f14248
 Masks = dict[str, Tensor]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..config.errors import InputError, listing
-from ..models.families import FAMILIES, blocks
+from ..models.layers import FAMILIES, blocks
 from ..models.networks import network_for
 from ..models.surgery import ANATOMIES, keep_layers, keep_units, matrix, unit_counts
 from ..models.tokens import Tokens

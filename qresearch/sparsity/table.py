@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from ..config.errors import InputError, suggestion
 from ..config.parameters import Config
 from ..models.adapters import applied_weight
-from ..models.families import blocks
+from ..models.layers import blocks
 from ..models.tokens import Tokens
 from .census import needed_sparsity
 from .masks import Target, parse_pattern, prunable

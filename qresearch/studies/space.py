@@ -9,11 +9,11 @@ __all__ = ['Dimension', 'parse_space', 'usual_space']
 from dataclasses import dataclass
 from typing import Any
 
-from ..config.axes import values_of
 from ..config.errors import InputError
-from ..config.named import spelled
 from ..config.parameters import DATA_PARAMETERS, PARAMETERS, Config, check_names, parse_value
-from ..runs.kinship import MEASURING, QUANTIZING
+from ..config.settings import spelled
+from ..runs.sharing import MEASURING, QUANTIZING
+from .settings import values_of
 
 # %% ../../nbs/api/studies/space.ipynb #fd78c7f6
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import InputError, listing
-from ..config.files import read_json, write_json
-from ..config.ranks import process_count
-from ..models.source import FORMAT, check_format
+from ..config.files import FORMAT, check_format, read_json, write_json
+from ..config.process import process_count
 from ..runs.folder import clear_drafts, locked
 
 # %% ../../nbs/api/studies/store.ipynb #6fb80b96

@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from ..config.named import spelled
+from ..config.settings import spelled
 from ..data.catalog import SUITES
-from ..objectives.intervals import interval, resampled
-from ..objectives.metrics import classification_scores, merit, regression_scores
+from ..objectives.metrics import classification_scores, interval, merit, regression_scores, resampled
 
 # %% ../../nbs/api/studies/summary.ipynb #9de1a1eb
 Cell = dict[str, Any]

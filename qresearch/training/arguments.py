@@ -17,8 +17,8 @@ from accelerate.state import AcceleratorState
 from transformers import TrainingArguments
 
 from ..config.parameters import Config
-from ..models.four_bits import import_bitsandbytes
 from ..models.hardware import Hardware
+from ..models.patches import import_bitsandbytes
 
 # %% ../../nbs/api/training/arguments.ipynb #1787ea2f
 def step_counts(config: Config, rows: int) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.families import unwrap
+from ..models.layers import unwrap
 from .plugin import Plugin
 
 # %% ../../nbs/api/training/embeddings.ipynb #519bdee7

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from transformers import get_linear_schedule_with_warmup
 
-from ..models.families import blocks, head_names, is_causal, unwrap
 from ..models.features import inputs_to, mean_features
+from ..models.layers import blocks, head_names, is_causal, unwrap
 from ..models.loading import output_layer
 from ..models.packing import Classifier
 from ..models.tokens import Tokens, ragged

@@ -18,26 +18,25 @@ from torch import nn
 
 from ..config.messages import say
 from ..config.parameters import Config
-from ..config.ranks import process_count
-from ..models.families import unwrap
+from ..config.process import process_count
 from ..models.hardware import Hardware
+from ..models.layers import unwrap
 from ..models.packing import Network
 from ..objectives.base import Examples, Objective
-from ..sparsity.census import census
+from ..sparsity.callback import Pruner
+from ..sparsity.census import count_weights
 from ..sparsity.masks import Masks
 from ..sparsity.schedules import Schedule
 from ..sparsity.table import PRUNINGS, target_of
 from .arguments import one_cycle, step_counts, training_arguments
 from .checkpoints import checkpoint_step, last_good_checkpoint
-from .distillation import Distiller, Lessons, classified_states
+from .distillation import Distiller, TeacherOutputs, classified_states
 from .embeddings import LazyEmbeddings, word_table
 from .events import Events
 from .monitor import BestEpoch, Progress
-from .next_sentence import NextSentence
-from .overlap import Overlap
-from .parallel import from_writer, start_alike
+from .parallel import on_rank_zero, start_alike
 from .plugin import Plugin, RowWeights
-from .pruner import Pruner
+from .probes import NextSentence, Overlap
 from .trainer import RaggedTrainer
 
 # %% ../../nbs/api/training/fit.ipynb #44f84d9c
@@ -53,7 +52,7 @@ class Job:
     train: Examples
     fresh_head: bool
     inherited: Masks
-    lessons: Lessons | None = None
+    taught: TeacherOutputs | None = None
     separator: int | None = None
     head_start: Callable[[], str] | None = None
 
@@ -117,11 +116,13 @@ def make_trainer(
     )
 
 # %% ../../nbs/api/training/fit.ipynb #76aaec15
-def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = None) -> tuple[dict[str, Any], Masks]:
+def fit(
+    job: Job, validation: Examples, checkpoints: Path, events: Events | None = None
+) -> tuple[dict[str, Any], Masks]:
     "Train `job.model` in place, from its last checkpoint if it has one. Returns the run's record, and the masks."
     config, network = job.config, job.network()
     counts = parameter_counts(network)
-    checkpoint = from_writer(lambda: last_good_checkpoint(checkpoints))
+    checkpoint = on_rank_zero(lambda: last_good_checkpoint(checkpoints))
     start = job.head_start() if job.head_start and not checkpoint else None
     fresh_head = job.fresh_head and not job.head_start
     start_alike(network)
@@ -144,10 +145,10 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
             stack.callback(unwrap(job.model).activation_checkpointing_disable)
 
         def score() -> dict[str, Any]:
-            counted = census(job.model, config.prune_embeddings)
-            outputs = job.objective.outputs(network, choose)
+            counted = count_weights(job.model, config.prune_embeddings)
+            outputs = job.objective.outputs(network, validation)
             metrics = job.objective.score(
-                outputs if (offset, scale) == (0, 1) else outputs * scale + offset, choose.truths
+                outputs if (offset, scale) == (0, 1) else outputs * scale + offset, validation.truths
             )
             return {"metrics": metrics, "sparsity": counted["sparsity"], "nonzero": counted["nonzero"]}
 
@@ -163,10 +164,10 @@ def fit(job: Job, choose: Examples, checkpoints: Path, events: Events | None = N
             config.patience or 0,
         )
         plugins: list[Plugin] = [progress, best, *([pruner] if pruner else [])]
-        if job.lessons:
-            states = stack.enter_context(classified_states(network)) if job.lessons.states else []
-            lessons = Lessons([(outputs - offset) / scale for outputs in job.lessons.outputs], job.lessons.states)
-            plugins.append(Distiller(network, states, lessons, job.objective, config))
+        if job.taught:
+            states = stack.enter_context(classified_states(network)) if job.taught.states else []
+            taught = TeacherOutputs([(outputs - offset) / scale for outputs in job.taught.outputs], job.taught.states)
+            plugins.append(Distiller(network, states, taught, job.objective, config))
         if config.overlap_loss and job.separator is not None:
             plugins.append(stack.enter_context(Overlap(network, job.separator, config.overlap_loss).watching()))
         if config.next_sentence:

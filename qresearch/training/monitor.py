@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..config.messages import say
 from ..models.hardware import used_memory
 from ..objectives.metrics import LOSSES
-from .parallel import from_writer
+from .parallel import on_rank_zero
 from .plugin import Plugin, load_weights, trained_weights
 
 # %% ../../nbs/api/training/monitor.ipynb #e1803e3a
@@ -127,10 +127,10 @@ class BestEpoch(Plugin):
         due = step % self.steps_per_epoch == 0 or step == last or step * self.times % last < self.times
         if due:
             self.evaluate(step, last, epoch=state.epoch)
-            if self.patience and from_writer(lambda: self.exhausted):
+            if self.patience and on_rank_zero(lambda: self.exhausted):
                 say(f"Stopping early: the last {self.patience} scorings brought no new best")
                 control.should_training_stop = True
-        if due or from_writer(lambda: time.monotonic() - self._saved > CHECKPOINT_SECONDS):
+        if due or on_rank_zero(lambda: time.monotonic() - self._saved > CHECKPOINT_SECONDS):
             control.should_save = control.should_log = True
             self._saved = time.monotonic()
 

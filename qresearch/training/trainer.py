@@ -23,10 +23,10 @@ from transformers import PrinterCallback, Trainer, TrainerState
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from ..config.errors import InputError, cause
-from ..config.files import read_json, whole, write_json
-from ..config.ranks import is_writer, process_count, rank
+from ..config.files import atomic_write, read_json, write_json
+from ..config.process import is_rank_zero, process_count, rank
 from ..models.allocator import HoleCollector
-from ..models.families import head_names, unwrap
+from ..models.layers import head_names, unwrap
 from ..models.tokens import Tokens
 from .checkpoints import drop_old_checkpoints, seal
 from .parallel import average_gradients, own_share
@@ -208,9 +208,9 @@ class RaggedTrainer(Trainer):
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         root, goes_on = Path(self.args.output_dir), self.state.global_step < self.args.max_steps
-        if not is_writer():
+        if not is_rank_zero():
             return
-        with whole(root / f"step-{self.state.global_step}") as draft:
+        with atomic_write(root / f"step-{self.state.global_step}") as draft:
             draft.mkdir()
             # After the last step only the best weights matter, and `BestEpoch` saves those.
             save_file(trained_weights(self.model) if goes_on else {}, draft / "model.safetensors")
