@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from qresearch.config.parameters import Config
 from qresearch.models import attention
 from qresearch.models.adapters import add_lora
-from qresearch.models.layers import ARCHITECTURES, blocks
+from qresearch.models.architectures import ARCHITECTURES
+from qresearch.models.layers import blocks
 from qresearch.models.packing import Classifier
 from qresearch.models.source import find_model
 from qresearch.models.tokens import Tokens

@@ -23,9 +23,9 @@ from qresearch.backends.onnx.export import onnx_model
 from qresearch.backends.onnx.graph import stored_codes
 from qresearch.backends.onnx.runtime import open_session
 from qresearch.backends.quantizers import QUANTIZERS, Quantizer
+from qresearch.models.architectures import ARCHITECTURES
 from qresearch.models.features import mean_features
-from qresearch.models.layers import ARCHITECTURES
-from qresearch.models.surgery import matrix
+from qresearch.models.layers import matrix
 from qresearch.models.tokens import tokenize
 from qresearch.models.toys import toy_model, toy_texts
 from qresearch.quantization.recipe import Scheme, simulated, with_gptq

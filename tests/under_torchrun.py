@@ -7,7 +7,7 @@ import sys
 import torch
 
 import qresearch as qr
-from qresearch.sparsity.callback import Pruner
+from qresearch.training.plugin import Pruner
 
 RANK, writes, masks = os.environ["RANK"], [], []
 

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from ..models.layers import is_causal
-from ..models.surgery import matrix
+from ..models.layers import is_causal, matrix
 from ..models.tokens import Tokens
 from ..quantization.activations import Observed, choose_grid, fixed_grid, observe, product_error
 from ..sparsity.masks import prunable, prunable_groups
@@ -23,8 +22,7 @@ from ..sparsity.masks import prunable, prunable_groups
 def sentence_states(model: PreTrainedModel, tokens: Tokens) -> np.ndarray:
     "`[rows, layers, width]`. The last layer's are what the head reads."
     batches, found, position = tokens.equal_length_batches(1024), [], -1 if is_causal(model) else 0
-    for rows in batches:
-        inputs = {name: torch.from_numpy(values).to(model.device) for name, values in tokens.rectangle(rows).items()}
+    for inputs in tokens.batches(model.device, 1024):
         states = model.eval().base_model(**inputs, output_hidden_states=True, use_cache=False).hidden_states
         found.append(torch.stack([layer[:, position] for layer in states[1:]], 1).cpu().numpy())
     return np.concatenate(found)[np.argsort(np.concatenate(batches))]

@@ -6,34 +6,35 @@
 __all__ = ['Outliers', 'outliers']
 
 # %% ../../nbs/api/analyses/outliers.ipynb #9a74d50a
-from dataclasses import dataclass
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from .dimensions import fit_thresholds, int8_errors, outlier_dimensions, sentence_states
 from ..config.errors import InputError
-from ..config.files import FORMAT, write_json
 from ..config.messages import quiet, say
-from ..config.parameters import PARAMETERS, Config
-from ..config.settings import find_settings, make_config
+from ..config.parameters import BARE, PARAMETERS, Config
+from ..config.settings import make_config
 from ..config.values import POSITIVE, TEXT, several, whole_number
-from ..data.sources import task_for
 from ..data.splits import Splits, assign_splits, sample_rows
-from ..data.task import LABELLED_TEXTS, inputs_of, labels_of
+from ..data.task import inputs_of, labels_of
 from ..models.adapters import float_model
 from ..models.hardware import detect_hardware, restoring_process
 from ..models.loading import load_tokenizer
 from ..models.source import find_model
 from ..models.tokens import tokenize
+from ..objectives.base import Supervised
 from ..objectives.metrics import mean_with_interval
+from ..objectives.reading import task_for
+from ..objectives.table import kind_of
 from ..report.outliers import outliers_report
 from ..report.page import Report
 from ..runs.entry import config_and_task
 from ..runs.experiment import run_task
 from ..runs.plan import make_plan
-from ..runs.record import Run, environment, open_run, right_rows
-from ..runs.sharing import BARE
-from ..studies.settings import Settings, call_of, split_settings, with_stored_defaults
+from ..runs.record import Run, open_run, right_rows
+from ..studies.settings import OwnParameters, analysis_folder, call_of, split_settings, write_analysis
+from ..studies.store import Finished
 
 # %% ../../nbs/api/analyses/outliers.ipynb #a00cd65f
 def _check_start(config: Config) -> None:
@@ -44,9 +45,9 @@ def _check_start(config: Config) -> None:
         )
 
 
-def _roles(run: Run) -> Splits:
+def _splits(run: Run) -> Splits:
     config = Config(**run.result["config"])
-    if run.result["data"]["objective"] not in LABELLED_TEXTS:
+    if not issubclass(kind_of(run.result), Supervised):
         raise InputError(
             f"{run.path} is a run for {run.result['data']['objective']}. Outliers are studied in a classifier or "
             "regressor."
@@ -64,7 +65,7 @@ class _Reader:
     "A model, and the rows of `run` in its tokens."
 
     def __init__(self, name: str, run: Run, settings: dict[str, Any]) -> None:
-        config, self.splits, self.factor = run.result["config"], _roles(run), settings["factor"]
+        config, self.splits, self.factor = run.result["config"], _splits(run), settings["factor"]
         source = find_model(name, settings["trust_remote_code"])  # The caller's word, never the stored run's.
         self.tokenizer, self.max_length = load_tokenizer(source), config["max_length"]
         self.model = float_model(source, detect_hardware().device)
@@ -85,7 +86,7 @@ class _Reader:
         last, labels, reported = (
             self.states[:, -1],
             labels_of(self.train),
-            self.splits.reported[self.splits.reported_on],
+            self.splits.test,
         )
         thresholds = fit_thresholds(last, labels)
         right = thresholds.correct(sentence_states(self.model, self.tokens(reported))[:, -1], labels_of(reported))
@@ -114,7 +115,7 @@ def _study(runs: list[Run], settings: dict[str, Any]) -> dict[str, Any]:
     return about | {"before": before, "seeds": seeds}
 
 # %% ../../nbs/api/analyses/outliers.ipynb #0f4def2b
-_SETTINGS: Settings = {
+_SETTINGS: OwnParameters = {
     "run": ((), several(TEXT)),
     "model": ((), several(TEXT)),
     "seed": (0, several(whole_number(0), 1)),
@@ -133,12 +134,8 @@ def _trained(settings: dict[str, Any], shared: dict[str, Any], out: Path) -> lis
     return [run_task(config, loaded, out) for config, loaded in wanted]
 
 
-@dataclass(frozen=True)
-class Outliers:
+class Outliers(Finished):
     "A finished study: its folder, and outliers.json."
-
-    path: Path
-    result: dict[str, Any]
 
     def report(self) -> Report:
         return outliers_report(self.result, self.path / "outliers.html")
@@ -155,17 +152,17 @@ def outliers(run: Any = None, **parameters: Any) -> Outliers:
     settings, shared = split_settings(given, _SETTINGS, [*PARAMETERS, "config"])
     if settings["run"] and (extra := sorted(given.keys() - {"run", "factor", "rows", "out", "trust_remote_code"})):
         raise InputError(f"{extra[0]} is for training new runs, but run names finished ones. Leave one of them out.")
-    shared = with_stored_defaults(shared, shared.get("out"))
+    shared, out = analysis_folder(
+        shared, Path(settings["run"][0]).expanduser() if len(settings["run"]) == 1 else "outliers"
+    )
     trust = {name: shared[name] for name in ("config", "trust_remote_code") if name in shared}
     settings["trust_remote_code"] = make_config(**trust).trust_remote_code
-    usual = settings["run"][0] if len(settings["run"]) == 1 else find_settings().runs_folder() / "outliers"
-    out, groups = Path(shared.pop("out", None) or usual).expanduser(), dict[tuple, list[Run]]()
+    groups = defaultdict[tuple, list[Run]](list)
     with quiet():
         for found in [open_run(path) for path in settings["run"]] or _trained(settings, shared, out):
-            groups.setdefault((found.result["model"]["revision"], found.result["data"]["fingerprint"]), []).append(
-                found
-            )
+            groups[found.result["model"]["revision"], found.result["data"]["fingerprint"]].append(found)
         studies = [_study(runs, settings) for runs in groups.values()]
-    result = {"format": FORMAT, "call": call_of("outliers", given), "factor": settings["factor"], "models": studies}
-    write_json(out / "outliers.json", result := result | {"environment": environment(detect_hardware())})
-    return Outliers(out, result)
+    return Outliers(
+        out,
+        write_analysis(out / "outliers.json", call_of("outliers", given), factor=settings["factor"], models=studies),
+    )

@@ -12,29 +12,28 @@ from typing import Any
 
 from ..backends.predictor import load
 from ..config.errors import InputError
-from ..config.files import FORMAT, write_json
 from ..config.messages import say
-from ..config.settings import find_settings
-from ..config.values import NOT_NEGATIVE, POSITIVE, TEXT, choice, number, several, whole_number
+from ..config.parameters import BARE
+from ..config.values import NOT_NEGATIVE, POSITIVE, TEXT, WORD, choice, number, several, whole_number
 from ..data.splits import assign_splits, sample_rows
-from ..data.task import LABELLED_TEXTS, inputs_of
+from ..data.task import inputs_of
 from ..models.compact import compact_share
-from ..models.hardware import detect_hardware, restoring_process
+from ..models.hardware import restoring_process
+from ..objectives.base import Supervised
+from ..objectives.table import OBJECTIVES
 from ..report.page import Report
 from ..report.pruning import pruning_report
 from ..runs.entry import config_and_task
 from ..runs.experiment import run_task
-from ..runs.record import Run, environment
-from ..runs.sharing import BARE
+from ..runs.record import Run
 from ..sparsity.table import PRUNINGS
-from ..studies.settings import Settings, call_of, one_each, split_settings, with_stored_defaults
+from ..studies.settings import OwnParameters, analysis_folder, call_of, one_each, split_settings, write_analysis
 
 # %% ../../nbs/api/analyses/pruning.ipynb #f6b9e154
 _SHARE = number("above 0 and below 1", lambda value: 0 < value < 1)
-_METHODS = (*PRUNINGS, "structured")
-_SETTINGS: Settings = {
+_SETTINGS: OwnParameters = {
     "tasks": ("emotion,mrpc", several(TEXT, 1)),
-    "methods": (_METHODS, several(choice(*_METHODS), 1)),
+    "methods": ((*(name for name in PRUNINGS if name not in PRUNINGS.code), "structured"), several(WORD, 1)),
     "sparsities": ("0.5,0.7,0.8,0.9", several(_SHARE, 1)),
     "structured_sparsities": ("0.6,0.8,0.9", several(_SHARE, 1)),
     "epochs": (1, several(POSITIVE, 1)),
@@ -87,7 +86,7 @@ def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, A
     sparsest = max((cell for cell in cells if cell[0] != "structured"), key=lambda cell: cell[1], default=None)
     timed = [cell for cell in cells if cell[0] == "structured" or cell == sparsest]
     splits = assign_splits(task, config.limit, config.seed)
-    inputs = inputs_of(sample_rows(splits.reported[splits.reported_on], 256, seed=0))
+    inputs = inputs_of(sample_rows(splits.test, 256, seed=0))
     dense_speeds, *speeds = interleaved_speeds([dense, *(cells[cell] for cell in timed)], inputs)
     return {
         "dense": dense.result,
@@ -109,13 +108,14 @@ def compare_pruning(**parameters: Any) -> Report:
     settings, shared = split_settings(
         parameters, _SETTINGS, ["model", "data", "limit", "seed", "precision", "defaults", "out"]
     )
-    shared = with_stored_defaults(shared, shared.get("out"))
-    out = Path(shared.pop("out", None) or find_settings().runs_folder() / "sparsity")
+    shared, out = analysis_folder(shared, "sparsity")
     rates = one_each(settings, "lr", "tasks")
+    several(choice(*PRUNINGS, "structured")).checked("methods", settings["methods"])
     for name in rates:  # A mistake in the second task must not wait for the first.
-        if (kind := config_and_task(name, shared)[1].objective) not in LABELLED_TEXTS:
+        if not issubclass(OBJECTIVES[kind := config_and_task(name, shared)[1].objective], Supervised):
             raise InputError(f"{name} is a task for {kind}. This study takes classification and regression.")
     tasks = [_on_task(name, lr, settings, shared, out) for name, lr in rates.items()]
-    result = {"format": FORMAT, "call": call_of("compare_pruning", parameters), "settings": settings, "tasks": tasks}
-    write_json(out / "sparsity.json", result := result | {"environment": environment(detect_hardware())})
+    result = write_analysis(
+        out / "sparsity.json", call_of("compare_pruning", parameters), settings=settings, tasks=tasks
+    )
     return pruning_report(result, out / "sparsity.html")

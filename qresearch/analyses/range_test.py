@@ -19,18 +19,17 @@ from torch import Tensor
 
 from ..config.errors import InputError
 from ..config.messages import quiet
+from ..config.parameters import PruningParameters
 from ..config.values import POSITIVE, whole_number
 from ..models.hardware import restoring_process
 from ..models.tokens import Tokens
 from ..report.page import Html
-from ..report.style import PALETTE, figure, side_by_side
+from ..report.style import PALETTE, figure, log_scale, side_by_side
 from ..runs.entry import config_and_task
 from ..runs.learning import start_model, training_job
 from ..runs.plan import make_plan
-from ..sparsity.callback import Pruner
-from ..sparsity.schedules import Schedule
 from ..training.fit import make_trainer
-from ..training.plugin import Plugin
+from ..training.plugin import Plugin, Pruner
 from ..training.trainer import DivergenceError
 
 # %% ../../nbs/api/analyses/range_test.ipynb #96067965
@@ -54,9 +53,7 @@ class RangeTest:
             axes.plot(self.rates, self.losses, ".", color="lightgrey", label="one step")
             axes.plot(self.rates, self.smoothed, color=PALETTE[0], label="smoothed")
             axes.axvline(self.suggested, color=PALETTE[1], linestyle="--", label="suggested")
-            axes.set_xscale("log")
-            axes.xaxis.set_major_formatter("{x:g}")
-            axes.minorticks_off()
+            log_scale(axes)
 
         edge = (
             " That is an end of the range, so widen it." if self.smoothed.argmin() in (0, len(self.rates) - 1) else ""
@@ -120,18 +117,10 @@ def range_test(
         def rising(optimizer: torch.optim.Optimizer, total: int) -> Any:
             return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rates[min(step, total - 1)])
 
-        with (
-            job.objective.training(job.model, job.train.targets, job.fresh_head) as scaling,
-            network.running(),
-            suppress(DivergenceError),
-        ):
-            make_trainer(
-                job,
-                network,
-                len(rates),
-                Path(scratch),
-                [recorder, Pruner(Schedule(job.model, job.inherited))],
-                scaling,
-                rising,
-            ).train()
+        pruner = Pruner(job.model, PruningParameters(), len(rates), job.inherited, config.seed)
+        with job.objective.training(job.model, job.train.targets, job.fresh_head) as scaling, network.running():
+            trainer = make_trainer(job, network, len(rates), Path(scratch), [recorder, pruner], scaling)
+            trainer.make_scheduler = rising
+            with suppress(DivergenceError):
+                trainer.train()
     return RangeTest(rates[: len(recorder.losses)], recorder.losses)

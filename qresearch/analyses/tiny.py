@@ -17,30 +17,28 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from ..config.errors import InputError, listing
-from ..config.files import FORMAT, write_json
 from ..config.messages import quiet, say
-from ..config.parameters import DEFAULT_MODEL
-from ..config.settings import find_settings
+from ..config.parameters import BARE, DEFAULT_MODEL
 from ..config.values import NOT_NEGATIVE, TEXT, choice, several, whole_number
 from ..data.splits import Splits, assign_splits
 from ..data.task import joined_texts, labels_of
-from ..models.hardware import detect_hardware, restoring_process
+from ..models.hardware import restoring_process
 from ..models.tiny import TINY
+from ..objectives.classification import Classification
 from ..objectives.metrics import mean_with_interval
 from ..report.page import Report
 from ..report.tiny import tiny_report
 from ..runs.entry import config_and_task
 from ..runs.experiment import run_task
 from ..runs.plan import make_plan
-from ..runs.record import Run, environment, right_rows
-from ..runs.sharing import BARE
-from ..studies.settings import Settings, call_of, one_each, split_settings, with_stored_defaults
+from ..runs.record import Run, right_rows
+from ..studies.settings import OwnParameters, analysis_folder, call_of, one_each, split_settings, write_analysis
 
 # %% ../../nbs/api/analyses/tiny.ipynb #aa0b1a0c
 def bag_of_words(splits: Splits) -> tuple[np.ndarray, dict[str, Any]]:
     "Which reported rows it gets right, and its sizes and time."
     assert splits.train is not None and splits.validation is not None
-    began, reported = time.perf_counter(), splits.reported[splits.reported_on]
+    began, reported = time.perf_counter(), splits.test
     words = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True, token_pattern=r"\w+")
     train, validation = (
         words.fit_transform(joined_texts(splits.train)),
@@ -59,7 +57,7 @@ def bag_of_words(splits: Splits) -> tuple[np.ndarray, dict[str, Any]]:
     return best.predict(words.transform(joined_texts(reported))) == labels_of(reported), facts
 
 # %% ../../nbs/api/analyses/tiny.ipynb #c00f608e
-_SETTINGS: Settings = {
+_SETTINGS: OwnParameters = {
     "tasks": ("emotion,snips,nlu,limit", several(TEXT, 1)),
     "models": (tuple(TINY), several(choice(*TINY), 1)),
     "epochs": (0, several(NOT_NEGATIVE, 1)),
@@ -118,7 +116,7 @@ class _Study:
         make_plan(*config_and_task(settings["corpus"], self.given(**self.pretraining)))
         for name in settings["tasks"]:
             plan = make_plan(*config_and_task(name, self.given(model=settings["teacher"])))
-            if plan.task.objective != "classification":
+            if not isinstance(plan.objective, Classification):
                 raise InputError(f"{name} is a task for {plan.task.objective}. This study takes classification.")
 
     def ways(self, task: str, scratch: Run, teacher: Run, pretrained: Run) -> dict[str, Any]:
@@ -153,15 +151,13 @@ class _Study:
 def compare_tiny(**parameters: Any) -> Report:
     "Compare the tiny models. `nbs/tiny.ipynb` lists the parameters. Finished runs under `out` are reused."
     settings, shared = split_settings(parameters, _SETTINGS, ["data", "limit", "seed", "precision", "defaults", "out"])
-    shared = with_stored_defaults(shared, shared.get("out"))
-    out = Path(shared.pop("out", None) or find_settings().runs_folder() / "tiny")
+    shared, out = analysis_folder(shared, "tiny")
     study, epochs = _Study(settings, shared, out), one_each(settings, "epochs", "models")
     teacher_epochs = one_each(settings, "teacher_epochs", "tasks")
     with quiet():
         study.check()
     pretrained = study.run(settings["corpus"], **study.pretraining)
     tasks = [study.on_task(name, epochs, count, pretrained) for name, count in teacher_epochs.items()]
-    result = {"format": FORMAT, "call": call_of("compare_tiny", parameters), "settings": settings, "tasks": tasks}
-    result |= {"pretrained": pretrained.result, "environment": environment(detect_hardware())}
-    write_json(out / "tiny.json", result)
+    content = {"settings": settings, "tasks": tasks, "pretrained": pretrained.result}
+    result = write_analysis(out / "tiny.json", call_of("compare_tiny", parameters), **content)
     return tiny_report(result, out / "tiny.html")

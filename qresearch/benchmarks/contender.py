@@ -33,13 +33,13 @@ from qresearch.benchmarks.peers import (
 )
 from ..config.messages import quiet
 from ..config.parameters import Config
-from ..data.sources import task_for
 from ..data.splits import sample_rows
 from ..data.task import inputs_of
 from ..models.loading import save_model
 from ..models.packing import Network
 from ..models.source import find_model
 from ..models.tokens import Tokens
+from ..objectives.reading import task_for
 from ..runs.learning import start_model, training_job
 from ..runs.plan import Plan, make_plan
 from ..runs.variants import make_quantized
@@ -107,11 +107,8 @@ def _peak_bytes() -> int:
 def _flops_per_row(network: Network, tokens: Tokens, backward: bool) -> float:
     "The operations in the matrix products that we really carry out."
     network.matmul = "default"  # The counter knows torch's own operators only.
-    with (
-        FlopCounterMode(display=False) as counter,
-        network.train(backward).running(),
-        torch.set_grad_enabled(backward),
-    ):
+    counter = FlopCounterMode(display=False)
+    with counter, network.train(backward).running(), torch.set_grad_enabled(backward):
         for rows in tokens.sorted_batches(2048):
             outputs = network(**tokens.batch(rows, next(network.parameters()).device))
             if backward:
@@ -134,14 +131,8 @@ def _train_ours(plan: Plan, rounds: int, steps: int, scratch: Path) -> Count:
     job = training_job(plan, start_model(plan, plan.source, scratch))
     network = job.network()
     with network.running():
-        make_trainer(
-            job,
-            network,
-            rounds * steps,
-            scratch,
-            [Progress(plan.hardware.device), _Rounds(len(job.train.tokens))],
-            (0, 1),
-        ).train()
+        plugins = [Progress(plan.hardware.device), _Rounds(len(job.train.tokens))]
+        make_trainer(job, network, rounds * steps, scratch, plugins).train()
     if plan.config.method == "qlora":  # The counter cannot see into bitsandbytes' operators.
         return None
     return partial(_flops_per_row, network, job.train.tokens, backward=True)
@@ -166,12 +157,12 @@ def prepare_files(plan: Plan, folder: Path, with_int8: bool) -> None:
     "What the contenders predict with. It is made beforehand, so that making it is not in their peak memory."
     save_model(folder / "dense", model := stock_model(plan), plan.tokenizer, plan.about)
     if with_int8:
-        make_quantized(plan, "int8", find_model(str(folder / "dense")), folder)
+        make_quantized(plan, plan.saved(folder / "dense"), folder / "int8")
         save_dynamic_int8(plan, model, folder / "dynamic.onnx")
 
 
 def _predict(file: str, singly: bool, plan: Plan, rounds: int, steps: int, folder: Path) -> Count:
-    rows = sample_rows(plan.splits.reported[plan.splits.reported_on], (20 if singly else 80) * steps, seed=0)
+    rows = sample_rows(plan.splits.test, (20 if singly else 80) * steps, seed=0)
     inputs, count = inputs_of(rows), None
     predict: Callable[[list], Any]
     if file == "stock":
@@ -209,9 +200,9 @@ CONTENDERS: dict[str, dict[str, Callable[[Plan, int, int, Path], Count]]] = {
 }
 
 
-def contend(order: str) -> None:
-    "A contender's process. `order` is JSON with its `config`, `work`, `name`, `rounds`, `steps` and `folder`."
-    asked = json.loads(order)
+def contend(job: str) -> None:
+    "A contender's process. `job` is JSON with its `config`, `work`, `name`, `rounds`, `steps` and `folder`."
+    asked = json.loads(job)
     config = Config(**asked["config"])
     with quiet():
         plan = make_plan(config, task_for(config))

@@ -28,10 +28,12 @@ from transformers import (
 )
 
 from ..backends.onnx.runtime import onnxruntime
+from ..config.files import Result
 from ..data.task import inputs_of, labels_of
 from ..models.hardware import DTYPES
 from ..models.patches import import_bitsandbytes
 from ..models.tokens import Tokens
+from ..objectives.metrics import is_loss
 from ..runs.plan import Plan
 from ..training.arguments import step_counts, training_arguments
 from ..training.trainer import parameter_groups
@@ -151,13 +153,8 @@ def dynamic_int8(plan: Plan, file: Path) -> Callable[[list], np.ndarray]:
     def outputs(inputs: list) -> np.ndarray:
         encoded = _encode(plan, inputs)
         order = np.argsort([len(ids) for ids in encoded["input_ids"]])
-        batches = (
-            plan.tokenizer.pad(
-                {name: [values[row] for row in order[start : start + 8]] for name, values in encoded.items()},
-                return_tensors="np",
-            )
-            for start in range(0, len(order), 8)
-        )
+        rows = [{name: values[row] for name, values in encoded.items()} for row in order]
+        batches = (plan.tokenizer.pad(rows[start : start + 8], return_tensors="np") for start in range(0, len(rows), 8))
         return np.concatenate([session.run(None, dict(batch))[0] for batch in batches])[np.argsort(order)]
 
     return outputs
@@ -166,29 +163,22 @@ def dynamic_int8(plan: Plan, file: Path) -> Callable[[list], np.ndarray]:
 def stock_score(plan: Plan, scratch: Path) -> float:
     "The headline metric on the reported rows."
     splits, metric = plan.splits, plan.config.select_by
-    settings = {
+    settings: Result = {
         "train_sampling_strategy": "group_by_length",
         "eval_strategy": "epoch",
         "save_strategy": "epoch",
         "save_only_model": True,
     }
-    settings_for_best = {
+    settings |= {
         "load_best_model_at_end": True,
         "metric_for_best_model": metric,
-        "greater_is_better": metric != "loss",
+        "greater_is_better": not is_loss(metric),
     }
-    rows = stock_rows(plan, splits.train)
+    rows, validation = stock_rows(plan, splits.train), stock_rows(plan, splits.validation)
     trainer = stock_trainer(
-        plan,
-        rows,
-        step_counts(plan.config, len(rows))[1],
-        scratch,
-        settings | settings_for_best,
-        eval_dataset=stock_rows(plan, splits.validation),
-        compute_metrics=lambda found: plan.objective.score(found.predictions, found.label_ids),
+        plan, rows, step_counts(plan.config, len(rows))[1], scratch, settings, eval_dataset=validation
     )
+    trainer.compute_metrics = lambda found: plan.objective.score(found.predictions, found.label_ids)
     trainer.train()
-    reported = splits.reported[splits.reported_on]
-    return plan.objective.score(stock_logits(plan, trainer.model, inputs_of(reported)), labels_of(reported))[
-        plan.metric
-    ]
+    logits = stock_logits(plan, trainer.model, inputs_of(splits.test))
+    return plan.objective.score(logits, labels_of(splits.test))[plan.metric]

@@ -21,29 +21,28 @@ from typing import Any
 
 import torch
 
+from ..backends.onnx.export import export_obstacle
 from .contender import CHAT_WORK, CONTENDERS, INT8_WORK, prepare_files
 from .peers import stock_score
 from ..config.errors import InputError
-from ..config.files import FORMAT, digest, read_json, write_json
+from ..config.files import digest, read_json, write_json
 from ..config.messages import quiet, say
-from ..config.parameters import DEFAULT_MODEL
-from ..config.settings import find_settings, make_config
+from ..config.parameters import BARE, DEFAULT_MODEL
+from ..config.settings import make_config
 from ..config.values import SWITCH, TEXT, several, whole_number
-from ..data.sources import task_for
-from ..data.task import LABELLED_TEXTS
-from ..models.hardware import DTYPES, Hardware, detect_hardware, restoring_process
+from ..data.assembly import LABEL_KINDS
+from ..models.hardware import DTYPES, Hardware, restoring_process
 from ..models.kernels import onednn_product
 from ..models.layers import is_causal
 from ..models.tiny import TINY
+from ..objectives.lm.chat import Chat
 from ..objectives.lm.modelling import GENERATIVE_MODEL
-from ..quantization.blueprints import export_obstacle
+from ..objectives.reading import task_for
 from ..report.benchmark import benchmark_report
 from ..report.page import Report
 from ..runs.experiment import run_task
 from ..runs.plan import Plan, make_plan
-from ..runs.record import environment
-from ..runs.sharing import BARE
-from ..studies.settings import call_of, split_settings, with_stored_defaults
+from ..studies.settings import analysis_folder, call_of, split_settings, write_analysis
 
 # %% ../../nbs/api/benchmarks/races.ipynb #1c6f2703
 def matmul_ceiling(hardware: Hardware, precision: str) -> float:
@@ -86,20 +85,10 @@ def race(plan: Plan, work: str, rounds: int, steps: int, folder: str) -> dict[st
     with ExitStack() as stack:
         processes, speeds = {}, {name: list[float]() for name in CONTENDERS[work]}
         for name in speeds:
-            order = json.dumps(
-                {
-                    "config": plan.config.to_dict(),
-                    "work": work,
-                    "name": name,
-                    "rounds": rounds + 1,
-                    "steps": steps,
-                    "folder": folder,
-                }
-            )
+            job = {"config": plan.config.to_dict(), "work": work, "name": name, "rounds": rounds + 1, "steps": steps}
+            command = [sys.executable, "-c", start, json.dumps(job | {"folder": folder})]
             processes[name] = stack.enter_context(
-                subprocess.Popen(
-                    [sys.executable, "-c", start, order], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-                )
+                subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             )
         for process in processes.values():
             _listen(process)
@@ -141,7 +130,7 @@ def _plan(parameters: dict[str, Any], **more: Any) -> Plan:
         plain["head_start"] = "random"
     config = make_config(**(plain | parameters | more))
     task = task_for(config)
-    if task.objective not in (*LABELLED_TEXTS, config.objective):
+    if task.objective not in (*LABEL_KINDS, config.objective):
         raise InputError(f"{task.name} is a task for {task.objective}. Name one for classification or regression.")
     if config.model in TINY:
         raise InputError(f"The peers need a checkpoint, and {config.model} has none. Name a pretrained model.")
@@ -150,7 +139,7 @@ def _plan(parameters: dict[str, Any], **more: Any) -> Plan:
 
 def _prepare_races(plan: Plan, folder: Path, training_only: bool) -> list[str]:
     "Make in `folder` the files for the races that `plan` can enter, and name those races."
-    if plan.task.objective == "chat":
+    if isinstance(plan.objective, Chat):
         return [CHAT_WORK]
     if training_only:
         return ["training"]
@@ -176,13 +165,10 @@ def _races(plan: Plan, settings: dict[str, Any]) -> list[dict[str, Any]]:
 def benchmark(**parameters: Any) -> Report:
     """Time training and prediction beside stock transformers, and compare their scores. `nbs/benchmark.ipynb` lists the
     parameters."""
-    call, hardware = call_of("benchmark", parameters), detect_hardware()
+    call = call_of("benchmark", parameters)
     settings, parameters = split_settings(parameters, _SETTINGS, ["model", "data", "epochs", "precision", "out"])
-    parameters = with_stored_defaults(parameters, parameters.get("out"))
-    out, plan_for = (
-        Path(parameters.pop("out", None) or find_settings().runs_folder() / "benchmark"),
-        partial(_plan, parameters),
-    )
+    parameters, out = analysis_folder(parameters, "benchmark")
+    plan_for = partial(_plan, parameters)
     with quiet():
         timed = [plan_for(task=task) for task in settings["tasks"]]
         timed += [
@@ -206,13 +192,5 @@ def benchmark(**parameters: Any) -> Report:
             }
             for plans in scored
         ]
-    result = {
-        "format": FORMAT,
-        "call": call,
-        "settings": settings,
-        "environment": environment(hardware),
-        "races": races,
-        "scores": scores,
-    }
-    write_json(out / "benchmark.json", result)
+    result = write_analysis(out / "benchmark.json", call, settings=settings, races=races, scores=scores)
     return benchmark_report(result, out / "benchmark.html")

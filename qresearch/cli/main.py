@@ -33,7 +33,7 @@ def execute_report(name: str, parameters: dict[str, Any]) -> None:
 # %% ../../nbs/api/cli/main.ipynb #511bf631
 _POOL = {"workers": "Trainings at a time; default: one for each GPU", "backend": "local, or ray for a cluster"}
 _OWN_FLAGS = {
-    "train": {},
+    "train": {"overwrite": "Make the run anew, in a folder that holds a run"},
     "sweep": _POOL,
     "search": {
         "space": "Choices and ranges, such as 'lr=1e-5..1e-3:log; batch_size=16,32'",
@@ -58,7 +58,8 @@ def _spellings(name: str) -> list[str]:
 
 def _add_parameters(parser: argparse.ArgumentParser, own: dict[str, str]) -> None:
     for name, meaning in own.items():
-        parser.add_argument(*_spellings(name), metavar="X", help=meaning)
+        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if name == "overwrite" else {}
+        parser.add_argument(*_spellings(name), metavar="X", help=meaning, **switch)
     parser.add_argument("--config", help="A section of settings.ini")
     for name, item in PARAMETERS.items():
         shape: dict[str, Any] = {"nargs": "?", "const": "true"} if isinstance(item.default, bool) else {}
@@ -102,6 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     outliers.add_argument("run", nargs="*", help="The runs' folders; without any, the other flags say what to train")
     _add_parameters(outliers, _OWN_FLAGS["outliers"])
+    command("runs", "List the runs in a folder").add_argument("folder", nargs="?", help="Default: that of settings.ini")
     command("tasks", "List the named tasks, and where each would be read from").add_argument(
         "--data", help=PARAMETERS["data"].metadata["meaning"]
     )
@@ -126,13 +128,21 @@ def _compare(**flags: Any) -> None:
 
 def _predict(**flags: Any) -> None:
     from qresearch.report.exports import write_delimited
-    from qresearch.runs.labelling import predict_file
 
-    frame = predict_file(**flags)
+    frame = qresearch.predict_file(**flags)
     if "out" in flags:
         print(flags["out"])
     else:
         write_delimited(frame, sys.stdout)
+
+
+def _runs(folder: str | None = None) -> None:
+    table = qresearch.list_runs(folder)
+    print(
+        "There are no runs."
+        if table.empty
+        else table.astype(object).fillna("").to_string(index=False, float_format="{:.4g}".format)
+    )
 
 
 def _tasks(data: str | None = None) -> None:
@@ -153,7 +163,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             check_names([name], [*PARAMETERS, "config", *_OWN_FLAGS[command]])
         if unknown:
             raise InputError(f"Cannot use {' '.join(unknown)!r}. See `qresearch {command} --help`.")
-        commands: dict[str, Any] = {"outliers": _outliers, "compare": _compare, "predict": _predict, "tasks": _tasks}
+        commands: dict[str, Any] = {
+            "outliers": _outliers,
+            "compare": _compare,
+            "predict": _predict,
+            "tasks": _tasks,
+            "runs": _runs,
+        }
         commands |= {name: partial(_notebook, name) for name in ("train", "sweep", "search", "shrink")}
         commands[command](**flags)
     except InputError as error:

@@ -14,6 +14,7 @@ from typing import Any
 
 from .errors import cause
 from .messages import say
+from .process import replaced
 
 # %% ../../nbs/api/config/hub.ipynb #18c18a2e
 @lru_cache(maxsize=1)
@@ -36,6 +37,5 @@ def hub_or_cache(needed: bool = True, *also: Any) -> Iterator[None]:
     with ExitStack() as stack:
         if needed and not constants.HF_HUB_OFFLINE and not _answers(constants.ENDPOINT, int(time.monotonic() // 60)):
             for module in list[Any]([constants, *also]):
-                stack.callback(setattr, module, "HF_HUB_OFFLINE", module.HF_HUB_OFFLINE)
-                module.HF_HUB_OFFLINE = True
+                stack.enter_context(replaced(module, "HF_HUB_OFFLINE", True))
         yield

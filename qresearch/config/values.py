@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['POSITIVE', 'NOT_NEGATIVE', 'SHARE', 'SWITCH', 'TEXT', 'WORD', 'SIZES', 'WEIGHTS', 'Kind', 'number', 'whole_number',
-           'choice', 'either', 'optional', 'several']
+           'is_named', 'choice', 'either', 'optional', 'several']
 
 # %% ../../nbs/api/config/values.ipynb #b059cb12
 import json
@@ -15,13 +15,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import listing
+from .errors import InputError, listing
 
 # %% ../../nbs/api/config/values.ipynb #29c3ac2c
 @dataclass(frozen=True)
 class Kind:
     description: str
     parse: Callable[[Any], Any]
+
+    def checked(self, name: str, value: Any) -> Any:
+        "`value`, parsed, as the parameter `name`."
+        try:
+            return self.parse(value)
+        except (ValueError, OverflowError):
+            raise InputError(f"{name} must be {self.description}, but is {value!r:.80}.") from None
 
 
 def _require(condition: bool, value: Any) -> Any:
@@ -57,6 +64,11 @@ _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no
 
 def _switch(value: Any) -> bool:
     return _TRUTHS[_require(str(value).lower() in _TRUTHS, str(value).lower())]
+
+
+def is_named(value: Any) -> bool:
+    "Whether a task or a model is given by its name or path, or not at all, rather than in memory."
+    return value is None or isinstance(value, str | os.PathLike | int)
 
 
 def _text(value: Any) -> str:

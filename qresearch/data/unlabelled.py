@@ -59,7 +59,7 @@ def read_unlabelled(file: str, task: Task, held_out: Iterable[Dataset]) -> tuple
     leaks = np.isin(same_text([joined(row) for row in rows]), taken)
     kept = [row for row, leak in zip(rows, leaks, strict=True) if not leak and all(map(str.strip, row))]
     if not kept:
-        raise InputError(f"{file} has no text besides the validation rows and reporting. Name another file.")
+        raise InputError(f"{file} has no text besides the validation and test rows. Name another file.")
     return kept, len(rows) - len(kept)
 
 # %% ../../nbs/api/data/unlabelled.ipynb #35f15737

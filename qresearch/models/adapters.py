@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['lora_targets', 'add_lora', 'is_quantized', 'applied_weight', 'hold_zeros', 'merged', 'save_adapter', 'base_of',
-           'adapter_bytes', 'load_adapter', 'float_model']
+           'stored_bytes', 'load_adapter', 'float_model']
 
 # %% ../../nbs/api/models/adapters.ipynb #9cc551f1
 import copy
@@ -24,14 +24,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from ..config.errors import InputError, suggestion
-from ..config.files import atomic_write, weight_files
-from ..config.parameters import Config
+from ..config.files import atomic_write
+from ..config.parameters import TrainingParameters
 from .compact import pack_bits, unpack_bits
-from .layers import head_names, head_of, linear_layers, unwrap
+from .layers import head_names, head_of, linear_layers, matrix, unwrap
 from .loading import load_model, save_description
 from .patches import import_bitsandbytes
 from .source import Source, find_model
-from .surgery import fitted_class, matrix
+from .surgery import fitted_class
 
 # %% ../../nbs/api/models/adapters.ipynb #abf300f3
 def lora_targets(model: nn.Module, wanted: tuple[str, ...]) -> list[str]:
@@ -43,11 +43,8 @@ def lora_targets(model: nn.Module, wanted: tuple[str, ...]) -> list[str]:
                 f"lora_targets: the model has no linear layer {target!r}. "
                 f"{suggestion(target, {name.split('.')[-1]: 0 for name in names})}"
             )
-    return [
-        name
-        for name in names
-        if not wanted or "all-linear" in wanted or f".{name}".endswith(tuple(f".{t}" for t in wanted))
-    ]
+    endings = tuple(f".{target}" for target in wanted)
+    return [name for name in names if not wanted or "all-linear" in wanted or f".{name}".endswith(endings)]
 
 
 def _token_rows(model: PreTrainedModel, new_rows: tuple[int, int] | None) -> dict[str, list[int]] | None:
@@ -57,7 +54,7 @@ def _token_rows(model: PreTrainedModel, new_rows: tuple[int, int] | None) -> dic
     return new_rows and {name: list(range(*new_rows)) for name, layer in model.named_modules() if layer in layers}
 
 
-def add_lora(model: PreTrainedModel, config: Config, new_rows: tuple[int, int] | None = None) -> PeftModel:
+def add_lora(model: PreTrainedModel, config: TrainingParameters, new_rows: tuple[int, int] | None = None) -> PeftModel:
     """A classifier's or span finder's head is trained with it; a language model's is as large as its embeddings, and is
     not."""
     import_bitsandbytes()
@@ -75,13 +72,19 @@ def add_lora(model: PreTrainedModel, config: Config, new_rows: tuple[int, int] |
 
 # %% ../../nbs/api/models/adapters.ipynb #2239bf21
 def _update(layer: LoraLayer) -> Tensor:
-    update = layer.lora_B["default"].weight @ layer.lora_A["default"].weight * layer.scaling["default"]
+    (name,) = layer.active_adapters
+    update = layer.lora_B[name].weight @ layer.lora_A[name].weight * layer.scaling[name]
     return update * layer.update_mask if hasattr(layer, "update_mask") else update
 
 
 def _masked_forward(layer: LoraLayer, inputs: Tensor) -> Tensor:
-    output = layer.base_layer(inputs)
-    return output + nn.functional.linear(layer.lora_dropout["default"](inputs), _update(layer)).to(output.dtype)
+    output, dropped = layer.base_layer(inputs), layer.lora_dropout[layer.active_adapters[0]](inputs)
+    return output + nn.functional.linear(dropped.to((update := _update(layer)).dtype), update).to(output.dtype)
+
+
+def _masked_delta(layer: LoraLayer, adapter: str) -> Tensor:
+    "What peft's own merge adds."
+    return _update(layer).t() if layer.fan_in_fan_out else _update(layer)
 
 
 def is_quantized(layer: nn.Module) -> bool:
@@ -110,7 +113,7 @@ def hold_zeros(layer: nn.Module, kept: Tensor) -> None:
     "Make the applied weight zero outside `kept`. A quantized base must have those zeros already."
     if isinstance(layer, LoraLayer):
         if not hasattr(layer, "update_mask"):
-            layer.forward = partial(_masked_forward, layer)
+            layer.forward, layer.get_delta_weight = partial(_masked_forward, layer), partial(_masked_delta, layer)
         layer.register_buffer("update_mask", kept, persistent=False)
         layer = layer.base_layer
     if not is_quantized(layer):
@@ -164,11 +167,8 @@ def save_adapter(
             origin: dict[str, Any] = {"name": "base", "relative": "base", "revision": None}
         else:
             relative = os.path.relpath(base.folder, folder) if base.folder else None
-            origin = {
-                "name": str(base.folder.resolve()) if base.folder else base.location,
-                "relative": relative,
-                "revision": base.revision,
-            }
+            name = str(base.folder.resolve()) if base.folder else base.location
+            origin = {"name": name, "relative": relative, "revision": base.revision}
             settings = model.peft_config["default"]
             settings.base_model_name_or_path, settings.revision = origin["name"], None if base.folder else base.revision
         for rows in (model.peft_config["default"].trainable_token_indices or {}).values():
@@ -200,8 +200,9 @@ def base_of(adapter: Source) -> Source:
     return replace(base, wanted=adapter.head, new_rows=origin.get("new_rows"), device_map=adapter.device_map)
 
 
-def adapter_bytes(adapter: Source) -> int:
-    return sum(file.stat().st_size for file in weight_files(Path(adapter.location))) + base_of(adapter).weight_bytes()
+def stored_bytes(source: Source) -> int:
+    "The size of the weight files; an adapter's includes its base."
+    return source.weight_bytes() + (base_of(source).weight_bytes() if source.is_adapter else 0)
 
 
 def load_adapter(adapter: Source, device: str = "cpu") -> PeftModel:
@@ -220,7 +221,7 @@ def load_adapter(adapter: Source, device: str = "cpu") -> PeftModel:
 
 def float_model(source: Source, device: str = "cpu") -> PreTrainedModel:
     "The model of `source`; an adapter's is merged."
-    if "base" not in source.saved:
+    if not source.is_adapter:
         return load_model(source, device=device)
     model = load_adapter(source, device)
     # Others' adapters may be of any kind of LoRA, which peft knows how to merge.

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DTYPES', 'cpu_quota', 'memory_quota', 'usable_threads', 'limited_threads', 'Hardware', 'cpu_flags', 'detect_hardware',
-           'used_memory', 'restoring_process']
+           'environment', 'used_memory', 'restoring_process']
 
 # %% ../../nbs/api/models/hardware.ipynb #0c1c55ca
 import math
@@ -13,9 +13,11 @@ import platform
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -125,6 +127,38 @@ def detect_hardware() -> Hardware:
             "cuda", *_processor(), usable_threads(), torch.cuda.get_device_name(), torch.cuda.get_device_capability()[0]
         )
     return Hardware("cpu", *_processor(), usable_threads())
+
+
+_PACKAGES = (
+    "qresearch",
+    "torch",
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "datasets",
+    "accelerate",
+    "tokenizers",
+    "onnxruntime",
+    "numpy",
+)
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "(not installed as a package)"
+
+
+def environment(hardware: Hardware) -> dict[str, Any]:
+    "What the numbers depend on, and nothing that names the user or the host."
+    system = {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+    versions = {name: _version(name) for name in _PACKAGES}
+    return (
+        system
+        | asdict(hardware)
+        | {"cpu_flags": list(hardware.cpu_flags), "matmul": hardware.matmul, "versions": versions}
+    )
 
 
 def used_memory(device: str) -> int:

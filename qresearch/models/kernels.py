@@ -15,9 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..config.process import shared
 from .allocator import reused_memory
-from .hardware import cpu_flags
+from .patches import integer_products
 
 # %% ../../nbs/api/models/kernels.ipynb #43c9d210
 _STARTS = 1 << 20
@@ -84,26 +83,6 @@ def _embedding(kept: dict[nn.Module, Tensor], layer: nn.Embedding, ids: Tensor) 
     weight.grad = kept[layer].zero_() if weight.grad is None else weight.grad
     return nn.functional.embedding(ids, weight, layer.padding_idx, sparse=True)
 
-# %% ../../nbs/api/models/kernels.ipynb #6e099a8a
-_TORCH_INT_MM = torch._int_mm
-
-
-def _int_mm(left: Tensor, right: Tensor, **options: Any) -> Tensor:
-    if options or not left.is_cpu:
-        return _TORCH_INT_MM(left, right, **options)
-    return (left.double() @ right.double()).int()
-
-
-@shared
-@contextmanager
-def _integer_products() -> Iterator[None]:
-    flags = cpu_flags()
-    torch._int_mm = _int_mm if "avx512f" in flags and "avx512_vnni" not in flags else _TORCH_INT_MM  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        torch._int_mm = _TORCH_INT_MM
-
 # %% ../../nbs/api/models/kernels.ipynb #52e8e91a
 @contextmanager
 def fast_kernels(model: nn.Module, matmul: str) -> Iterator[None]:
@@ -115,7 +94,7 @@ def fast_kernels(model: nn.Module, matmul: str) -> Iterator[None]:
     for layer in changed:
         layer.forward = partial(forwards[type(layer)], layer)
     try:
-        with reused_memory(), _integer_products():
+        with reused_memory(), integer_products():
             yield
     finally:
         for layer in changed:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig
 
 from ..config.errors import InputError
+from ..config.process import replaced
 from .layers import head_of, unwrap
 from .packing import Classifier, Network
 from .tokens import Tokens
@@ -24,17 +25,13 @@ class _TokenNetwork(Network):
     def through_head(self, states: Tensor, body_output: type) -> Any:
         "The model's output for the `[tokens, width]` last `states`."
         model, called = unwrap(self.model), []
-        body, own = model.base_model, vars(model.base_model).get("forward")
 
         def hand_back(*_: Any, **__: Any) -> Any:
             called.append(True)
             return body_output(last_hidden_state=states[None])
 
-        body.forward = hand_back
-        try:
+        with replaced(model.base_model, "forward", hand_back):
             output = model(input_ids=states.new_zeros(1, len(states), dtype=torch.long))
-        finally:
-            vars(body).pop("forward") if own is None else setattr(body, "forward", own)
         if not called:
             raise InputError(
                 f"Cannot run the head of a {type(model).__name__} apart from its body. Choose another model."

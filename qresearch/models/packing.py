@@ -16,9 +16,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..config.errors import InputError
+from ..config.process import replaced
+from .architectures import ARCHITECTURES, first_position
 from .attention import KeysAndValues, Layout, filler_for, packed_attention
 from .kernels import fast_kernels
-from .layers import FAMILIES, blocks, unwrap
+from .layers import blocks, unwrap
+from .patches import using_attention
 from .tokens import MODEL_FIELDS, Tokens
 
 # %% ../../nbs/api/models/packing.ipynb #ad2ca6ee
@@ -51,16 +54,16 @@ class _LastLayer:
 
 # %% ../../nbs/api/models/packing.ipynb #d633501b
 def can_pack(model: nn.Module) -> bool:
-    "Whether `model` is of a family, and in a setting, that runs without padding."
+    "Whether `model` is of an architecture, and in a setting, that runs without padding."
     config = unwrap(model).config
-    if config.model_type not in FAMILIES or not type(unwrap(model)).__module__.startswith("transformers.models."):
+    if config.model_type not in ARCHITECTURES or not type(unwrap(model)).__module__.startswith("transformers.models."):
         return False
     unusual = ("is_decoder", "add_cross_attention", "chunk_size_feed_forward", "sliding_window")
     # These two rescale rotary positions by the longest sequence in the batch.
     by_length = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
     return (
         not by_length
-        and getattr(config, "is_causal", None) in (None, FAMILIES[config.model_type].causal)
+        and getattr(config, "is_causal", None) in (None, ARCHITECTURES[config.model_type].causal)
         and not any(getattr(config, name, False) for name in unusual)
         and getattr(config, "inner_group_num", 1) == 1
     )
@@ -92,30 +95,20 @@ class Network(nn.Module):
         "Lend the model our attention and kernels; it is stock again afterwards."
         with ExitStack() as stack:
             if not self._running:
-                self._running = True
-                stack.callback(setattr, self, "_running", False)
+                stack.enter_context(replaced(self, "_running", True))
                 if self.matmul:
                     stack.enter_context(fast_kernels(self.model, self.matmul))
                 if self.packed:
                     self._lend_attention(stack)
             yield
 
-    @contextmanager
-    def _attention(self, name: str) -> Iterator[None]:
-        config = unwrap(self.model).config
-        before, config._attn_implementation = config._attn_implementation, name
-        try:
-            yield
-        finally:
-            config._attn_implementation = before
-
     def _lend_attention(self, stack: ExitStack) -> None:
         AttentionInterface.register("qresearch_packed", packed_attention)
-        stack.enter_context(self._attention("qresearch_packed"))
+        stack.enter_context(using_attention(unwrap(self.model).config, "qresearch_packed"))
 
     def stock_attention(self) -> AbstractContextManager[None]:
         "For a call with a mask of its own."
-        return self._attention(self._stock)
+        return using_attention(unwrap(self.model).config, self._stock)
 
     def blank(self, tokens: Tokens) -> np.ndarray:
         "An array for the outputs of `tokens`."
@@ -144,20 +137,15 @@ class Network(nn.Module):
         config = unwrap(self.model).config
         fed = {name: row for name, row in tokens.items() if name in (*MODEL_FIELDS, "inputs_embeds")}
         if self.packed:
-            family = FAMILIES[config.model_type]
             device, sizes = next(iter(fed.values())).device, lengths.cpu().numpy()
             filler = filler_for(int(sizes.sum())) if device.type == "cpu" and torch.is_autocast_enabled("cpu") else 0
             if filler:
                 fed = {name: torch.cat([row, row.new_zeros(filler, *row.shape[1:])]) for name, row in fed.items()}
-            layout = Layout(sizes, family.causal, device, filler)
-            first = config.pad_token_id + 1 if family.positions_follow_padding else 0
-            return {name: row[None] for name, row in (fed | {"position_ids": layout.positions + first}).items()} | {
-                "layout": layout
-            }
-        real, fill = (
-            torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None],
-            {"input_ids": config.pad_token_id or 0},
-        )
+            layout = Layout(sizes, ARCHITECTURES[config.model_type].causal, device, filler)
+            fed["position_ids"] = layout.positions + first_position(config)
+            return {name: row[None] for name, row in fed.items()} | {"layout": layout}
+        real = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+        fill = {"input_ids": config.pad_token_id or 0}
         padded = {
             name: row.new_full((*real.shape, *row.shape[1:]), fill.get(name, 0)).index_put((real,), row)
             for name, row in fed.items()

@@ -20,19 +20,20 @@ from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from ..config.errors import InputError, cause
-from ..config.files import GRAPH, check_format, content_hash, description, digest, read_json, weight_files
+from ..config.files import DESCRIPTION, GRAPH, content_hash, digest, read_json, read_stored, weight_files
 from ..config.hub import hub_or_cache
-from .layers import FAMILIES, HEADS, head_among, is_causal
+from .architectures import ARCHITECTURES, first_position
+from .layers import HEADS, head_among, is_causal, unwrap
 from .surgery import fitted_class
 
 # %% ../../nbs/api/models/source.ipynb #9d1f803f
 _ADAPTER = "adapter_config.json"
-BUILT_IN = "built-in"  # The revision of a tiny architecture, which has no files.
+BUILT_IN = "built-in"  # The revision of a model that has no files: a tiny architecture, or one in memory.
 
 
 def variant_folder(run: Path, variant: str | None = None) -> Path:
     "The folder of a finished run's `variant`, or of the one that stands for the run."
-    name = variant or check_format(read_json(run / "result.json"), run)["main"]
+    name = variant or read_stored(run / "result.json")["main"]
     if not weight_files(run / name):
         raise InputError(f"The variant {name} is missing from {run}. Repeat the run's command to make it again.")
     return run / name
@@ -48,7 +49,7 @@ class Source:
     """`location` is a Hub id or a folder. `revision` is the Hub's commit, or a hash of the folder's weights.
 
     The rest says how to load it: with the head `wanted`, with rows for the tokens in the range `new_rows`, `blank` for
-    random weights, and spread over GPUs by `device_map`."""
+    random weights, and spread over GPUs by `device_map`. A model in memory is `loaded` already."""
 
     location: str
     revision: str
@@ -59,6 +60,7 @@ class Source:
     new_rows: tuple[int, int] | None = None
     blank: bool = False
     device_map: str | None = None
+    loaded: Any = None
 
     @property
     def head(self) -> str:
@@ -80,74 +82,66 @@ class Source:
         return self.folder is not None and weight_files(self.folder)[0].name == GRAPH
 
     @property
+    def is_adapter(self) -> bool:
+        return "base" in self.saved
+
+    @property
     def options(self) -> dict[str, Any]:
         "For `from_pretrained`."
-        return {"trust_remote_code": self.trust_remote_code} | (
-            {} if self.folder else {"revision": self.revision or None}
-        )
+        return {"trust_remote_code": self.trust_remote_code, "revision": None if self.folder else self.revision or None}
 
     @property
     def labels(self) -> list[str] | None:
         "The classes of a finished classifier, none for a regressor, and `None` if it has no such head."
         if self.head != "classifier" or not self.has_head:
             return None
-        return (
-            [self.config.id2label[index] for index in range(self.config.num_labels)]
-            if self.config.num_labels > 1
-            else []
-        )
+        return [self.config.id2label[index] for index in range(self.config.num_labels)] * (self.config.num_labels > 1)
 
     @property
     def longest(self) -> int | None:
         "The most tokens that the model has positions for."
-        family, positions = FAMILIES.get(self.config.model_type), getattr(self.config, "max_position_embeddings", None)
-        reserved = self.config.pad_token_id + 1 if family and family.positions_follow_padding else 0
-        return positions - reserved if positions and positions > 0 else None
+        positions = getattr(self.config, "max_position_embeddings", None)
+        return positions - first_position(self.config) if positions and positions > 0 else None
 
     def reading(self) -> dict[str, Any]:
         "For a decoder as a classifier, the `skipped_id`: stock transformers reads the last token that is not padding."
         if self.head != "classifier":
             return {}
-        family = FAMILIES.get(self.config.model_type)
-        if (
-            family
-            and self.saved.get("objective") in ("classification", "regression")
-            and "skipped_id" not in self.saved
-        ):
+        architecture = ARCHITECTURES.get(self.config.model_type)
+        if architecture and "objective" in self.saved and "skipped_id" not in self.saved:
             return {}  # A run of the first defaults was trained to read its very last token.
-        return (
-            {"skipped_id": self.config.pad_token_id}
-            if (family.causal if family else is_causal(self.skeleton()))
-            else {}
-        )
+        causal = architecture.causal if architecture else is_causal(self.skeleton())
+        return {"skipped_id": self.config.pad_token_id} if causal else {}
+
+    @property
+    def is_unnamed(self) -> bool:
+        "Whether its classes are transformers' placeholders, which say only their ids."
+        return bool(self.labels) and self.labels == [f"LABEL_{index}" for index in range(self.config.num_labels)]
+
+    def with_labels(self, names: list[str]) -> "Source":
+        config = copy.deepcopy(self.config)
+        config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
+        return replace(self, config=config)
 
     def numbered_like(self, labels: list[str]) -> "Source":
-        "A head's `LABEL_0`, `LABEL_1`, ... say only its ids, so they match the labels `0`, `1`, ... and no others."
+        "Placeholders match the labels `0`, `1`, ... and no others."
         ids = [str(index) for index in range(len(self.labels or ()))]
-        if not ids or self.labels != [f"LABEL_{index}" for index in ids] or not set(labels) <= set(ids):
-            return self
-        config = copy.deepcopy(self.config)
-        config.id2label, config.label2id = dict(enumerate(ids)), {name: int(name) for name in ids}
-        return replace(self, config=config)
+        return self.with_labels(ids) if self.is_unnamed and set(labels) <= set(ids) else self
 
     def pools_by_mean(self) -> bool:
         "Whether it is a sentence-transformers model that was trained to be read by the mean of its tokens."
         if self.blank or self.saved or head_among(self.config.architectures or ()):
             return False
-        options = {} if self.folder else {"revision": self.revision or None}
+        optional = {f"_raise_exceptions_for_{what}": False for what in ("missing_entries", "connection_errors")}
         with hub_or_cache(self.folder is None):
-            file = cached_file(
-                self.location,
-                "1_Pooling/config.json",
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
-                **options,
-            )
+            file = cached_file(self.location, "1_Pooling/config.json", revision=self.options["revision"], **optional)
         pooling = read_json(Path(file)) if file else {}
         return bool(pooling.get("pooling_mode_mean_tokens")) or pooling.get("pooling_mode") == "mean"
 
     def skeleton(self) -> PreTrainedModel:
         "The model without weights, to check shapes and names on."
+        if self.loaded is not None:
+            return unwrap(self.loaded)
         config = type(self.config).from_dict(self.config.to_dict())
         if pads_beyond_table(config):
             config.vocab_size = config.pad_token_id + 1
@@ -163,6 +157,7 @@ class Source:
         return weight_files(Path(cached).parent)
 
     def weight_bytes(self) -> int:
+        "Without an adapter's base."
         return sum(file.stat().st_size for file in self.files())
 
     def may_be_sparse(self) -> bool:
@@ -211,11 +206,8 @@ _PEFT_HEADS = {"SEQ_CLS": "classifier", "QUESTION_ANS": "span", "CAUSAL_LM": "ca
 def _peft_adapter(folder: Path, trust_remote_code: bool) -> Source:
     "A folder as peft saves it, described as an adapter of ours is."
     settings, file = read_json(folder / _ADAPTER), folder / "adapter_model.safetensors"
-    if (
-        settings.get("peft_type") != "LORA"
-        or not file.is_file()
-        or not (name := settings.get("base_model_name_or_path"))
-    ):
+    name = settings.get("base_model_name_or_path")
+    if settings.get("peft_type") != "LORA" or not file.is_file() or not name:
         raise InputError(
             f"{folder} is a peft adapter of type {settings.get('peft_type')!r:.40}, and only LoRA in safetensors that "
             "names its base is read. Merge it with peft, and name the merged model."
@@ -227,13 +219,8 @@ def _peft_adapter(folder: Path, trust_remote_code: bool) -> Source:
         raise InputError(f"The base model of the adapter in {folder} is missing. {error}") from None
     config = base.config
     if (folder / "config.json").is_file():  # Its labels' names.
-        config.update(
-            {
-                key: value
-                for key, value in vars(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)).items()
-                if key in ("id2label", "label2id", "problem_type")
-            }
-        )
+        named = vars(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
+        config.update({key: named[key] for key in ("id2label", "label2id", "problem_type") if key in named})
     with safe_open(file, "pt") as stored:
         names = [
             key for key in list(stored.keys()) if re.search(r"\.(classifier|out_proj|score|qa_outputs)\.weight$", key)
@@ -243,20 +230,15 @@ def _peft_adapter(folder: Path, trust_remote_code: bool) -> Source:
         config.architectures = [HEADS[head].auto._model_mapping[type(config)].__name__]
         config.num_labels = outputs[-1] if outputs else config.num_labels
     origin = {"name": base.location, "relative": None, "revision": base.revision, "foreign": True}
-    return Source(
-        str(folder),
-        digest([content_hash([file]), settings, base.revision]),
-        config,
-        {"base": origin},
-        trust_remote_code,
-    )
+    revision = digest([content_hash([file]), settings, base.revision])
+    return Source(str(folder), revision, config, {"base": origin}, trust_remote_code)
 
 
 def find_model(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Source:
     "The model that `name` means: an earlier run, a folder, or a Hub id."
     path = Path(name).expanduser()
     folder = _model_folder(path) if os.path.isdir(path) else None
-    if folder and (folder / _ADAPTER).is_file() and not description(folder):
+    if folder and (folder / _ADAPTER).is_file() and not read_stored(folder / DESCRIPTION):
         return _peft_adapter(folder, trust_remote_code)
     location = str(folder or name)
     try:
@@ -275,6 +257,6 @@ def find_model(name: str, trust_remote_code: bool = False, revision: str | None 
         raise InputError(f"Cannot open the model {name!r} ({cause(error)}). {advice}") from None
     _keep_from_fetching(config, name, trust_remote_code)
     if folder:
-        saved, revision = description(folder), content_hash(weight_files(folder))
+        saved, revision = read_stored(folder / DESCRIPTION), content_hash(weight_files(folder))
         return Source(location, revision, config, saved, trust_remote_code, device_map=saved.get("device_map"))
     return Source(location, commit, config, {}, trust_remote_code)

@@ -14,7 +14,6 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from ..config.errors import InputError, suggestion
-from ..config.parameters import Config
 from .embbert import EmbBertConfig
 from .source import BUILT_IN, Source, find_model
 
@@ -50,9 +49,9 @@ def train_bpe(texts: list[str], size: int, segment_ids: bool = False) -> PreTrai
 # %% ../../nbs/api/models/tiny.ipynb #fa487358
 @dataclass(frozen=True)
 class Tiny:
-    "`dimensions` are fields of the config of `family`, and `lr` is the peak rate from random weights."
+    "`dimensions` are fields of the config of `architecture`, and `lr` is the peak rate from random weights."
 
-    family: str
+    architecture: str
     dimensions: dict[str, int]
     lr: float
 
@@ -92,7 +91,7 @@ def _sizes(name: str, changed: tuple[str, ...]) -> dict[str, int]:
         if key not in sizes:
             raise InputError(f"{name} has no dimension {key!r}. {suggestion(key, sizes)}")
         sizes[key] = int(value)
-    has_blocks = sizes["num_hidden_layers"] or TINY[name].family == "bert"
+    has_blocks = sizes["num_hidden_layers"] or TINY[name].architecture == "bert"
     least = _LEAST | ({"num_hidden_layers": 1, "kernel_size": 1} if has_blocks else {})
     for key in (key for key, size in sizes.items() if size < least.get(key, 1)):
         raise InputError(f"In dimensions, {key} is {sizes[key]}, and {name} needs {least.get(key, 1)} or more.")
@@ -104,13 +103,15 @@ def _sizes(name: str, changed: tuple[str, ...]) -> dict[str, int]:
 def tiny_source(name: str, dimensions: tuple[str, ...] = ()) -> Source:
     "The architecture `name`, with `dimensions` such as `hidden_size=96` in place of its own."
     # BERT's usual 0.02 suits a width of 768; a model this narrow would sit on a plateau for its first epoch.
-    config = AutoConfig.for_model(TINY[name].family, **_sizes(name, dimensions), initializer_range=0.08, tiny=name)
+    config = AutoConfig.for_model(
+        TINY[name].architecture, **_sizes(name, dimensions), initializer_range=0.08, tiny=name
+    )
     return Source(name, BUILT_IN, config, {}, blank=True)
 
 
-def named_model(name: str, config: Config) -> Source:
+def named_model(name: str, dimensions: tuple[str, ...], trust_remote_code: bool) -> Source:
     "What `model` names: a tiny architecture, or else a checkpoint."
-    return tiny_source(name, config.dimensions) if name in TINY else find_model(name, config.trust_remote_code)
+    return tiny_source(name, dimensions) if name in TINY else find_model(name, trust_remote_code)
 
 
 def tiny_of(source: Source) -> Tiny | None:

@@ -7,6 +7,7 @@ __all__ = ['MODEL_FIELDS', 'Tokens', 'ragged', 'tokenize', 'tokenizer_digest', '
 
 # %% ../../nbs/api/models/tokens.ipynb #dac69fd4
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -89,6 +90,11 @@ class Tokens:
         index = self.starts[rows, None] + np.arange(self.lengths[rows[0]])
         return {name: values[index].astype(np.int64) for name, values in self.fields.items() if name in MODEL_FIELDS}
 
+    def batches(self, device: torch.device | str = "cpu", budget: int = 2048) -> Iterator[dict[str, Tensor]]:
+        "All the rows, as arguments for a stock model. Those of one length share a batch, so none is padded."
+        for rows in self.equal_length_batches(budget):
+            yield {name: torch.from_numpy(values).to(device) for name, values in self.rectangle(rows).items()}
+
 # %% ../../nbs/api/models/tokens.ipynb #a7929803
 def ragged(rows: list[dict[str, Any]], truncated: list[bool] | None = None) -> Tokens:
     "From each row's fields as lists."
@@ -116,11 +122,8 @@ def tokenize(tokenizer: PreTrainedTokenizerBase, inputs: list, max_length: int) 
             size == max_length and (not encoded.is_fast or bool(encoded.encodings[row].overflowing))
             for row, size in enumerate(sizes)
         ]
-    return Tokens(
-        {name: np.concatenate(parts[name]) for name in sorted(parts)},
-        np.array(lengths, np.int64),
-        np.array(truncated, bool),
-    )
+    fields = {name: np.concatenate(parts[name]) for name in sorted(parts)}
+    return Tokens(fields, np.array(lengths, np.int64), np.array(truncated, bool))
 
 # %% ../../nbs/api/models/tokens.ipynb #fefc246b
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:

@@ -29,12 +29,12 @@ _SIZES: dict[str, dict[str, int]] = {
 }
 
 
-def toy_model(family: str = "bert", seed: int = 0, head: str = "classifier", **overrides: Any) -> PreTrainedModel:
+def toy_model(architecture: str = "bert", seed: int = 0, head: str = "classifier", **overrides: Any) -> PreTrainedModel:
     "A two-layer model of width 32."
     common = {"vocab_size": 160, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     common |= {"max_position_embeddings": 130, "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
-    sizes = _SIZES.get(family, {"intermediate_size": 64})
-    config = AutoConfig.for_model(family, **(common | sizes | {"initializer_range": 0.1} | overrides))
+    sizes = _SIZES.get(architecture, {"intermediate_size": 64})
+    config = AutoConfig.for_model(architecture, **(common | sizes | {"initializer_range": 0.1} | overrides))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return HEADS[head].auto.from_config(config)
@@ -72,9 +72,9 @@ def toy_texts(count: int, seed: int = 0) -> list[str]:
     return [" ".join(chance.choices(words, k=chance.randint(1, 8))) for _ in range(count)]
 
 
-def save_toy(folder: Path, family: str = "bert", **overrides: Any) -> str:
+def save_toy(folder: Path, architecture: str = "bert", **overrides: Any) -> str:
     "Save a toy model as pretrained checkpoints come, without a head unless given one; it can be a run's `model`."
-    model, head = toy_model(family, **overrides), overrides.get("head")
+    model, head = toy_model(architecture, **overrides), overrides.get("head")
     (model if head else model.base_model).save_pretrained(folder)
     tokenizer = toy_decoder_tokenizer() if head == "causal" else toy_tokenizer()
     tokenizer.add_special_tokens({"mask_token": "[MASK]"} if head == "masked" else {})

@@ -6,6 +6,7 @@
 __all__ = ['Classification']
 
 # %% ../../nbs/api/objectives/classification.ipynb #6b40cd49
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,23 +17,63 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from ..config.errors import InputError, listing
-from ..config.parameters import Config
+from ..config.files import Result
 from ..data.labels import label_key
 from ..data.task import Task
-from ..models.loading import require_labels
 from ..models.source import Source
-from .base import Examples, Supervised
+from .base import Chart, Evidence, Listing, Predictions, Supervised
 from .linear import Linear, fitted_temperature, logistic_heads, support_vector_head
 from .metrics import classification_scores
 
 # %% ../../nbs/api/objectives/classification.ipynb #6d7e0f2f
+def _confusion(labels: list[str], predictions: Predictions, variant: str) -> Evidence:
+    "A matrix; for many classes, the worst pairs."
+    pairs, sizes = (
+        Counter((row["label"], row["prediction"]) for row in predictions),
+        Counter(row["label"] for row in predictions),
+    )
+    worst = [(truth, said, count) for (truth, said), count in pairs.most_common() if truth != said]
+    lead = f"{variant} gets {sum(count for *_, count in worst):,} of {len(predictions):,} rows wrong."
+    if len(labels) > 20:
+        rows = [[truth, said, f"{count:,} of {sizes[truth]:,}"] for truth, said, count in worst[:12]]
+        return [
+            lead + " The most confused pairs:" * bool(rows),
+            Listing(["true label", "predicted label", "rows"], rows),
+        ]
+    names = list(dict.fromkeys([*labels, *(said for _, said in pairs)]))
+    lead += "".join(f" The commonest mistake is {said} for {truth} ({count:,})." for truth, said, count in worst[:1])
+    counts = [[pairs[truth, said] for said in names] for truth in names]
+    return [Chart("matrix", names, counts, "predicted label", "true label", lead)]
+
+
+def _surest(wrong: Predictions) -> Evidence:
+    rows = [
+        [row["row"], row["texts"], row["label"], row["prediction"], f"{row['probability']:.1%}"]
+        for row in sorted(wrong, key=lambda row: -row["probability"])[:5]
+        if "texts" in row
+    ]
+    lead = "The most confident mistakes, among which wrong labels often hide; run.errors() has all of them."
+    return [lead, Listing(["row", "text", "truth", "answer", "probability"], rows)] if rows else []
+
+
+def _reliability(predictions: Predictions, variant: str, temperature: float | None) -> Chart:
+    rows = np.array(sorted((row["probability"], row["label"] == row["prediction"]) for row in predictions))
+    claimed, right = 100 * np.array([part.mean(0) for part in np.array_split(rows, np.clip(len(rows) // 40, 1, 10))]).T
+    scaled = f" The logits were divided by {temperature:.2f}, fitted on the validation rows." if temperature else ""
+    caption = (
+        f"{variant}'s probabilities are off by {np.abs(claimed - right).mean():.1f} points on average (expected "
+        f"calibration error); on the dotted line they would be exact.{scaled}"
+    )
+    return Chart("line", claimed, right, "probability of the answer (%)", "answers that are right (%)", caption)
+
+# %% ../../nbs/api/objectives/classification.ipynb #cd6204b8
 class Classification(Supervised):
     metrics = ("accuracy", "f1", "macro_f1", "mcc", "loss")
     parameters = ("shots", "class_weights")
 
-    order: list[int] | slice = slice(None)
+    label_kind, chance_name = "classification", "the commonest label"
 
-    def prepare(self, config: Config, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
+    def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         self._named_weights()
 
     def _named_weights(self) -> np.ndarray:
@@ -65,42 +106,45 @@ class Classification(Supervised):
     def dense_heads(self, features: np.ndarray, targets: np.ndarray) -> Iterator[Linear]:
         return logistic_heads(features, targets, len(self.labels), self.row_weights(targets))
 
-    def ranked(self, outputs: np.ndarray, count: int) -> list[list[tuple[str, float]]]:
-        "For each row its `count` likeliest labels, with their probabilities."
+    def top_answers(self, outputs: np.ndarray, count: int) -> list[list[tuple[str, float]]]:
         order = np.argsort(-outputs, axis=1, kind="stable")[:, :count]
         return [
-            [(self.labels[index], round(float(row[index]), 6)) for index in indices]
-            for indices, row in zip(order.tolist(), softmax(outputs.astype(float), axis=1), strict=True)
+            [
+                (name, round(float(row[index]), 6))
+                for index, name in zip(indices, self.name_targets(indices), strict=True)
+            ]
+            for indices, row in zip(order, softmax(outputs.astype(float), axis=1), strict=True)
         ]
-
-    def matched_to(self, labels: list[str], source: Source) -> "Classification":
-        order = require_labels(source, labels, "scoring")
-        matched = Classification([*labels, *(self.labels[index] for index in order[len(labels) :])], self.about)
-        matched.order = order
-        return matched
-
-    def outputs(self, network: Any, examples: Examples) -> np.ndarray:
-        return network.outputs(examples.tokens)[:, self.order]
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.cross_entropy(outputs, targets, reduction="none")
 
     def imitation_loss(self, outputs: Tensor, teachers: Tensor, weights: Tensor, temperature: float) -> Tensor:
         target = torch.einsum("t,trc->rc", weights, (teachers / temperature).softmax(-1))
-        return (
-            nn.functional.kl_div((outputs / temperature).log_softmax(-1), target, reduction="none").sum(-1)
-            * temperature**2
-        )
+        divergence = nn.functional.kl_div((outputs / temperature).log_softmax(-1), target, reduction="none")
+        return divergence.sum(-1) * temperature**2
 
     def decode(self, outputs: np.ndarray) -> list[dict[str, Any]]:
-        chosen, probabilities = outputs.argmax(1).tolist(), softmax(outputs.astype(float), axis=1).max(1).tolist()
+        chosen, probabilities = (
+            self.name_targets(outputs.argmax(1)),
+            softmax(outputs.astype(float), axis=1).max(1).tolist(),
+        )
         return [
-            {"prediction": self.labels[index], "probability": round(probability, 6)}
-            for index, probability in zip(chosen, probabilities, strict=True)
+            {"prediction": name, "probability": round(probability, 6)}
+            for name, probability in zip(chosen, probabilities, strict=True)
         ]
 
     def name_targets(self, targets: np.ndarray) -> list[Any]:
-        return [self.labels[index] for index in targets.tolist()]
+        names = [*self.labels, *self.spare_labels]
+        return [names[index] for index in targets.tolist()]
+
+    def compared(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
+        return targets, outputs.argmax(1)
+
+    def from_predictions(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
+        ids = {name: index for index, name in enumerate(self.labels)}
+        said = [ids.get(row["prediction"], len(ids)) for row in predictions]
+        return np.eye(len(ids) + 1)[said], np.array([ids[row["label"]] for row in predictions])
 
     def score(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         loss = -log_softmax(outputs, axis=1)[np.arange(len(targets)), targets].mean()
@@ -116,3 +160,10 @@ class Classification(Supervised):
 
     def describe(self, targets: np.ndarray) -> dict[str, Any]:
         return {"names": self.labels, "counts": np.bincount(targets, minlength=len(self.labels)).tolist()}
+
+    @classmethod
+    def evidence(cls, result: Result, predictions: Predictions) -> Evidence:
+        main, wrong = result["main"], [row for row in predictions if row["label"] != row["prediction"]]
+        temperature = result.get("temperature") if main == next(iter(result["variants"])) else None
+        confused = _confusion(result["data"]["labels"], predictions, main)
+        return [_reliability(predictions, main, temperature), *confused, *_surest(wrong)]

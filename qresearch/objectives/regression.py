@@ -8,14 +8,16 @@ __all__ = ['Regression']
 # %% ../../nbs/api/objectives/regression.ipynb #48c2f939
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..models.loading import output_layer
-from .base import Supervised
+from ..config.files import Result
+from ..models.layers import output_layer
+from .base import Chart, Evidence, Predictions, Supervised
 from .linear import Linear, ridge_head, ridge_heads
 from .metrics import regression_scores
 
@@ -29,6 +31,8 @@ def _rescale(layer: nn.Linear, offset: float, scale: float) -> None:
 
 class Regression(Supervised):
     metrics = ("spearman", "pearson", "loss")
+    label_kind, trains_on_its_loss = "regression", False
+    change_rule = " by more than a tenth of the truths' standard deviation"
 
     @contextmanager
     def training(self, model: nn.Module, targets: np.ndarray, fresh: bool) -> Iterator[tuple[float, float]]:
@@ -49,12 +53,15 @@ class Regression(Supervised):
     def decode(self, outputs: np.ndarray) -> list[dict[str, Any]]:
         return [{"prediction": value} for value in outputs[:, 0].tolist()]
 
-    def name_targets(self, targets: np.ndarray) -> list[Any]:
-        return targets.tolist()
-
     def score(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         predicted = outputs[:, 0].astype(float)
         return regression_scores(predicted, targets) | {"loss": float(np.mean((predicted - targets) ** 2))}
+
+    def compared(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
+        return targets, outputs[:, 0].astype(float)
+
+    def from_predictions(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
+        return np.array([[row["prediction"]] for row in predictions]), np.array([row["label"] for row in predictions])
 
     def constant(self, targets: np.ndarray) -> np.ndarray:
         return np.array([targets.mean()])
@@ -76,7 +83,11 @@ class Regression(Supervised):
 
     def describe(self, targets: np.ndarray) -> dict[str, Any]:
         counts, edges = np.histogram(targets, bins=8)
-        return {
-            "names": [f"{low:.4g} to {high:.4g}" for low, high in zip(edges, edges[1:], strict=False)],
-            "counts": counts.tolist(),
-        }
+        return {"names": [f"{low:.4g} to {high:.4g}" for low, high in pairwise(edges)], "counts": counts.tolist()}
+
+    @classmethod
+    def evidence(cls, result: Result, predictions: Predictions) -> Evidence:
+        truth, said = (np.array([row[key] for row in predictions]) for key in ("label", "prediction"))
+        off, every = np.abs(said - truth).mean(), len(truth) // 1500 + 1
+        caption = f"{result['main']} is off by {off:.3g} on average; the dotted line is a perfect answer."
+        return [Chart("points", truth[::every], said[::every], "true value", "predicted value", caption)]

@@ -6,12 +6,12 @@
 __all__ = ['TOLERANCE', 'InputGrid', 'fixed_grid', 'smoothing_for', 'product_error', 'Observed', 'choose_grid', 'observe']
 
 # %% ../../nbs/api/quantization/activations.ipynb #8e535cc6
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from ..models.layers import watching_inputs
 from ..models.networks import network_for
 from ..models.tokens import Tokens
 from .grids import round_int8
@@ -93,17 +93,15 @@ def observe(model: nn.Module, layers: dict[str, nn.Module], tokens: Tokens, samp
     "What each of `layers` is given."
     seen: dict[str, Observed] = {}
     generator, share = torch.Generator().manual_seed(0), sample / tokens.lengths.sum()
-    with ExitStack() as stack:
-        for name, layer in layers.items():
 
-            def record(layer: nn.Module, args: tuple, name: str = name) -> None:
-                inputs = args[0].flatten(0, -2)
-                low, high = inputs.amin(0), inputs.amax(0)
-                found = seen.setdefault(name, Observed(low, high))
-                found.low, found.high = found.low.minimum(low), found.high.maximum(high)
-                count = max(8, round(share * len(inputs)))  # The last layer sees only one token of each row.
-                found.samples.append(inputs[torch.randperm(len(inputs), generator=generator)[:count]])
+    def record(name: str, given: Tensor) -> None:
+        inputs = given.flatten(0, -2)
+        low, high = inputs.amin(0), inputs.amax(0)
+        found = seen.setdefault(name, Observed(low, high))
+        found.low, found.high = found.low.minimum(low), found.high.maximum(high)
+        count = max(8, round(share * len(inputs)))  # The last layer sees only one token of each row.
+        found.samples.append(inputs[torch.randperm(len(inputs), generator=generator)[:count]])
 
-            stack.enter_context(layer.register_forward_pre_hook(record))
+    with watching_inputs(layers, record):
         network_for(model).outputs(tokens)
     return seen

@@ -8,7 +8,7 @@ __all__ = ['Recipe', 'Scheme', 'plain_recipe', 'simulated', 'with_input_grids', 
 
 # %% ../../nbs/api/quantization/recipe.ipynb #fe3b860b
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,11 +19,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ..config.process import replaced
 from ..models.embbert import CausalConvolution
-from ..models.layers import blocks
-from ..models.loading import output_layer
+from ..models.layers import architecture_of, blocks, matrix, output_layer
 from ..models.networks import network_for
-from ..models.surgery import ANATOMIES, matrix
 from ..models.tokens import Tokens
 from ..objectives.base import Objective
 from .activations import InputGrid, choose_grid, observe
@@ -94,26 +93,23 @@ def _product(layer: nn.Linear, scheme: Scheme, inputs: Tensor) -> Tensor:
 @contextmanager
 def simulated(model: nn.Module, recipe: Recipe) -> Iterator[None]:
     "Within the block, `model` computes with the rounding of `recipe`."
-    layers = {name: model.get_submodule(name) for name in recipe}
-    for name, layer in layers.items():
-        forward: Any = _lookup if isinstance(layer, nn.Embedding) else _product
-        forward = _convolution if isinstance(layer, CausalConvolution) else forward
-        layer.forward = partial(forward, layer, recipe[name])
-    try:
+    with ExitStack() as stack:
+        for name, scheme in recipe.items():
+            layer = model.get_submodule(name)
+            forward: Any = _lookup if isinstance(layer, nn.Embedding) else _product
+            forward = _convolution if isinstance(layer, CausalConvolution) else forward
+            stack.enter_context(replaced(layer, "forward", partial(forward, layer, scheme)))
         yield
-    finally:
-        for layer in layers.values():
-            del layer.forward
 
 # %% ../../nbs/api/quantization/recipe.ipynb #0bfb2c25
 def _sharing_inputs(model: PreTrainedModel) -> list[list[str]]:
-    if model.config.model_type not in ANATOMIES:
+    if not (architecture := architecture_of(model)):
         return [[name] for name in prunable(model)]
-    anatomy, names = ANATOMIES[model.config.model_type], {layer: name for name, layer in model.named_modules()}
+    names = {layer: name for name, layer in model.named_modules()}
     return [
         [names[block.get_submodule(path)] for path in paths]
         for block in blocks(model)
-        for unit in (anatomy.heads, anatomy.neurons)
+        for unit in (architecture.heads, architecture.neurons)
         for paths in (unit.makers, (unit.reader,))
     ]
 

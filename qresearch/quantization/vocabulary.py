@@ -14,7 +14,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from ..models.layers import FAMILIES
+from ..models.architectures import first_position
 
 # %% ../../nbs/api/quantization/vocabulary.ipynb #5f395136
 _KINDS = ("WordPiece", "BPE", "Unigram")
@@ -87,8 +87,7 @@ def trim_vocabulary(
     named_ids = [index for value in named.values() for index in (value if isinstance(value, list) else [value])]
     unknown = described["model"].get("unk_id", vocabulary.get(described["model"].get("unk_token", "")))
     used = {*before, *named_ids, *(token["id"] for token in described["added_tokens"]), unknown}
-    if (family := FAMILIES.get(config.model_type)) and family.positions_follow_padding:
-        used |= set(range(config.pad_token_id))  # Its positions are counted from the padding's id.
+    used |= set(range(first_position(config)))  # So that the padding keeps its id.
     new = {old: index for index, old in enumerate(sorted(_needed(described["model"], vocabulary, used)))}
     trimmed = _renumbered(described, new)
     if _ids(trimmed, texts) != [new[index] for index in before]:

@@ -8,8 +8,21 @@ __all__ = ['compared', 'chance_name', 'text_references', 'effect', 'shipped', 'a
 
 # %% ../../nbs/api/report/answer.ipynb #cc607709
 from ..config.files import Result
-from .page import Html, bullets, join, table, tag
-from .style import factor, megabytes, metric_name, points, span, speed, times, widthless, with_interval
+from ..objectives.metrics import merit
+from ..objectives.table import kind_of
+from .page import Html, bullets, headline, join, note, table
+from qresearch.report.style import (
+    change_cell,
+    factor,
+    megabytes,
+    metric_name,
+    points,
+    score_cell,
+    span,
+    speed,
+    times,
+    widthless,
+)
 
 # %% ../../nbs/api/report/answer.ipynb #d6bcb3ab
 def compared(result: Result) -> dict[str, Result]:
@@ -19,8 +32,7 @@ def compared(result: Result) -> dict[str, Result]:
 
 
 def chance_name(result: Result) -> str:
-    names = {"classification": "the commonest label", "qa": "never answering"}
-    return names.get(result["data"]["objective"], "a constant")
+    return kind_of(result).chance_name
 
 
 def text_references(result: Result) -> dict[str, Result]:
@@ -66,13 +78,15 @@ def _beaten_by(result: Result) -> str:
         cheap = {f"always answering with {chance_name(result)}": result["references"]["majority"]} | cheap
     if not cheap:
         return ""
-    name, rival = max(cheap.items(), key=lambda item: item[1]["metrics"][metric])
-    best, own = rival["metrics"][metric], result["variants"][result["main"]]["metrics"][metric]
-    if round(rival["difference"]["value"], 3) > 0:
-        return f" A cheaper model does better: {name} scores {points(best)}, {effect(rival['difference'], metric)}."
-    if round(best - own, 3) > 0:  # The reference is a baseline, which the run's own model does not match.
-        scores = f"{points(best)}, against {points(own)}"
-        return f" A cheaper model does better than {result['main']}: {name} scores {scores}."
+    name, found = max(cheap.items(), key=lambda item: merit(item[1]["metrics"][metric], metric))
+    best, own = (each["metrics"][metric] for each in (found, result["variants"][result["main"]]))
+    scores = f"{name} scores {points(best, metric=metric)}"
+    if round(merit(found["difference"]["value"], metric), 3) > 0:
+        return f" A cheaper model does better: {scores}, {effect(found['difference'], metric)}."
+    if (
+        round(merit(best - own, metric), 3) > 0
+    ):  # The reference is a baseline, which the run's own model does not match.
+        return f" A cheaper model does better than {result['main']}: {scores}, against {points(own, metric=metric)}."
     return ""
 
 
@@ -86,77 +100,50 @@ def verdict(result: Result) -> str:
         earlier = points(before["metrics"][metric], metric=metric)
         opening += f", against {earlier} for {before['name']}: {effect(before['gain'], metric)}"
     elif result["chance"] is not None:
-        beats = "against" if reference["interval"][0] > result["chance"] else "not clearly above the"
-        opening += f", {beats} {points(result['chance'])} of {chance_name(result)}"
+        beats = (
+            "against"
+            if all(merit(end - result["chance"], metric) > 0 for end in reference["interval"])
+            else "not clearly above the"
+        )
+        opening += f", {beats} {points(result['chance'], metric=metric)} of {chance_name(result)}"
     changes = [_change(other, variant, reference, metric) for other, variant in others]
     return "; ".join([opening, *changes]) + "." + against_original(result, result["variants"]) + _beaten_by(result)
 
 
 def variants_table(result: Result) -> Html:
-    metric, variants = result["metric"], compared(result)
-    reference, rows = variants[result["reference"]], []
-    for name, variant in variants.items():
-        difference, latency = variant.get("difference"), variant["latency_seconds"]
-        rows.append(
-            [
-                name,
-                with_interval(variant["metrics"][metric], variant["interval"], metric=metric),
-                with_interval(**difference, signed=True, metric=metric) if difference else "",
-                megabytes(shipped(variant)),
-                times(shipped(variant) / shipped(reference)),
-                speed(variant["examples_per_second"]),
-                times(variant["examples_per_second"] / reference["examples_per_second"]),
+    metric, variants, cheap = result["metric"], compared(result), result.get("references", {})
+    reference, rows = variants[result["reference"]], list[list[str]]()
+    for name, found in (variants | cheap).items():
+        rows.append([name, score_cell(found, metric), change_cell(found.get("difference"), metric)])
+        if name in variants:
+            rate, latency = found["examples_per_second"], found["latency_seconds"]
+            rows[-1] += [megabytes(shipped(found)), times(shipped(found) / shipped(reference))]
+            rows[-1] += [speed(rate), times(rate / reference["examples_per_second"])]
+            rows[-1] += [
                 f"{1000 * latency:,.1f}" if latency else "",
-                f"{variant['sparsity']:.0%} / {variant['model_sparsity']:.0%}",
+                f"{found['sparsity']:.0%} / {found['model_sparsity']:.0%}",
             ]
-        )
     if before := result["before"]:
-        behind = with_interval(
-            -before["gain"]["value"], [-end for end in before["gain"]["interval"][::-1]], True, metric
-        )
-        rows.append(
-            [
-                before["name"],
-                with_interval(before["metrics"][metric], before["interval"], metric=metric),
-                behind,
-                *[""] * 6,
-            ]
-        )
-    if not (cheap := result.get("references", {})) and not before and result["chance"] is not None:
-        rows.append([chance_name(result), points(result["chance"]), *[""] * 7])
-    for name, found in cheap.items():
-        score = with_interval(found["metrics"][metric], found["interval"], metric=metric)
-        rows.append([name, score, with_interval(**found["difference"], signed=True, metric=metric), *[""] * 6])
+        behind = {"value": -before["gain"]["value"], "interval": [-end for end in before["gain"]["interval"][::-1]]}
+        rows.append([before["name"], score_cell(before, metric), change_cell(behind, metric)])
+    elif not cheap and result["chance"] is not None:
+        rows.append([chance_name(result), points(result["chance"], metric=metric)])
     scores = [f"{metric_name(metric)} (95% interval)", f"against {result['reference']}"]
     return table(["variant", *scores, "MB", "size", "rows/s", "speed", "one row (ms)", "zeros: blocks / all"], rows)
 
 
 def all_scores(result: Result) -> Html:
     "Every metric on every reported split."
-    rows, metrics = [], [metric for metric in next(iter(result["variants"].values()))["metrics"] if metric != "loss"]
-    if len(result["data"]["labels"]) > 2:  # Then F1 is the macro F1.
-        metrics = [metric for metric in metrics if metric != "macro_f1"]
+    hidden = ["loss", *["macro_f1"] * (len(result["data"]["labels"]) > 2)]  # Then F1 is the macro F1.
+    rows, metrics = [], [metric for metric in result["variants"][result["main"]]["metrics"] if metric not in hidden]
     for name, variant in compared(result).items():
         for split, scores in ({result["data"]["reported_on"]: variant} | variant["other_splits"]).items():
-            scored = [
-                with_interval(scores["metrics"][metric], scores["intervals"][metric], metric=metric)
-                for metric in metrics
-            ]
-            rows.append(
-                [
-                    name,
-                    split,
-                    *scored,
-                    f"{scores['metrics']['loss']:.4g}",
-                    f"{variant['parameters']:,}",
-                    f"{variant['nonzero']:,}",
-                ]
-            )
+            counts = [f"{scores['metrics']['loss']:.4g}", f"{variant['parameters']:,}", f"{variant['nonzero']:,}"]
+            rows.append([name, split, *(score_cell(scores, metric) for metric in metrics), *counts])
     if before := result["before"]:
-        scored = [
-            with_interval(before["metrics"][metric], before["intervals"][metric], metric=metric) for metric in metrics
-        ]
-        rows.append([before["name"], result["data"]["reported_on"], *scored, "", "", ""])
+        rows.append(
+            [before["name"], result["data"]["reported_on"], *(score_cell(before, metric) for metric in metrics)]
+        )
     return table(["variant", "split", *map(metric_name, metrics), "loss", "parameters", "nonzero"], rows)
 
 
@@ -170,15 +157,10 @@ def answer(result: Result) -> Html:
     if all("ship_bytes" in variant for variant in variants):
         method += " Sizes count every file that a variant needs, the tokenizer included."
     if text_references(result):
-        method += f" The last rows are cheap references: {chance_name(result)} of train, {', '.join(text_references(result))}."
+        names = ", ".join(text_references(result))
+        method += f" The last rows are cheap references: {chance_name(result)} of train, {names}."
     for name, found in text_references(result).items():
         if found["rows"] < (rows := result["data"]["rows"]["train"]):
             method += f" To save time, {name} read {found['rows']:,} of the {rows:,} training rows."
-    return join(
-        [
-            tag("p", verdict(result), class_="verdict"),
-            variants_table(result),
-            tag("p", method, class_="note"),
-            bullets([*result["notes"], *widthless(score["interval"] for score in scores)]),
-        ]
-    )
+    cautions = bullets([*result["notes"], *widthless(score["interval"] for score in scores)])
+    return join([headline(verdict(result)), variants_table(result), note(method), cautions])

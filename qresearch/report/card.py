@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from ..config.files import Result
+from ..objectives.table import kind_of
 from .answer import compared, shipped, verdict
 from .exports import markdown_code, markdown_table, markdown_text
 from .run import repeat_call
@@ -28,14 +29,11 @@ def _scores(result: Result) -> str:
     return markdown_table(["variant", metric_name(metric), "95% interval", "MB", "rows/s", "zeros in the blocks"], rows)
 
 
-_PIPELINES = {"qa": "question-answering", "mlm": "fill-mask"} | dict.fromkeys(("clm", "chat", "kg"), "text-generation")
-
-
 def _metadata(result: Result, variant: str) -> dict[str, Any]:
     "The Hub takes only its own ids as a `base_model`."
     data, model = result["data"], result["model"]
     name = re.sub(r"[^\w.-]+", "-", data["name"])  # Some viewers show the metadata as Markdown.
-    pipeline = _PIPELINES.get(data["objective"], "text-classification")
+    pipeline = kind_of(result).pipeline_tag
     scores = {
         "task": {"type": pipeline},
         "dataset": {"name": name, "type": name, "split": data["reported_on"]},

@@ -15,18 +15,15 @@ import pandas as pd
 
 # %% ../../nbs/api/report/exports.ipynb #a7d7d51d
 def spreadsheet_safe(cell: Any) -> Any:
-    risky = (
-        isinstance(cell, str)
-        and cell.lstrip().startswith(("=", "+", "-", "@"))
-        and not re.fullmatch(r"\s*[-+]?[\d.,]+(?:[eE][-+]?\d+)?\s*", cell)
-    )
-    return f"'{cell}" if risky else cell
+    if not isinstance(cell, str) or re.fullmatch(r"\s*[-+]?[\d.,]+(?:[eE][-+]?\d+)?\s*", cell):
+        return cell
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def write_delimited(frame: pd.DataFrame, stream: TextIO, separator: str = ",") -> None:
     rows = [frame.columns, *frame.itertuples(index=False)]
     csv.writer(stream, delimiter=separator, lineterminator="\n").writerows(
-        ["" if pd.isna(cell) else spreadsheet_safe(cell) for cell in row] for row in rows
+        ["" if pd.isna(cell) is True else spreadsheet_safe(cell) for cell in row] for row in rows
     )
 
 # %% ../../nbs/api/report/exports.ipynb #04ab405e

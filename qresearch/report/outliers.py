@@ -13,9 +13,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..config.files import Result
-from .page import Html, Report, bullets, join, section, table, tag
-from .run import environment_table
-from .style import PALETTE, figure, points, side_by_side, with_interval
+from .page import Html, Report, bullets, headline, how_to_repeat, join, section, table, tag
+from .style import PALETTE, figure, log_scale, points, side_by_side, with_interval
 
 # %% ../../nbs/api/report/outliers.ipynb #b63a9c24
 LITTLE_LOSS = 0.03
@@ -76,7 +75,7 @@ def _answer(study: Result) -> Html:
         f"task {sufficiency(study)}."
     )
     header = ["model", "outlier dimensions", "accuracy (95% interval)", "largest variance alone", "best on train alone"]
-    return join([tag("p", verdict, class_="verdict"), table(header, rows)])
+    return join([headline(verdict), table(header, rows)])
 
 
 def _relative(found: dict[str, Any]) -> np.ndarray:
@@ -133,9 +132,7 @@ def _alone(study: Result) -> Html:
     def draw(axes: Axes) -> None:
         axes.plot(ratios, 100 * accuracy, ".", alpha=0.5, color=PALETTE[0], label="one dimension", rasterized=True)
         axes.axhline(100 * single["full"]["value"], color="grey", linestyle="--", label="full model")
-        axes.set_xscale("log")
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.minorticks_off()
+        log_scale(axes)
 
     caption = (
         f"With seed {seed['seed']}, {np.sum(accuracy >= single['full']['value'] - LITTLE_LOSS)} of {len(accuracy)} "
@@ -178,8 +175,9 @@ def _method(result: dict[str, Any]) -> Html:
         f"{study['data']['reported_on']} rows. " + " ".join(study["notes"])
         for study in result["models"]
     ]
-    call = tag("pre", f"import qresearch as qr\n{result['call']}.report().save()")
-    return join([tag("p", method), bullets(notes), call, environment_table(result["environment"])])
+    return join(
+        [tag("p", method), bullets(notes), how_to_repeat(f"{result['call']}.report().save()", result["environment"])]
+    )
 
 
 def outliers_report(result: dict[str, Any], path: Path) -> Report:

@@ -13,9 +13,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..config.files import Result
-from .page import Html, Report, bullets, join, section, table, tag
-from .run import environment_table
+from .page import Html, Report, bullets, headline, how_to_repeat, join, section, table, tag
 from qresearch.report.style import (
+    change_cell,
     error_bars,
     figure,
     look,
@@ -27,7 +27,6 @@ from qresearch.report.style import (
     side_by_side,
     span,
     times,
-    with_interval,
 )
 
 # %% ../../nbs/api/report/pruning.ipynb #f027095d
@@ -67,7 +66,7 @@ def _differences(task: Result) -> Html:
     shares = shares or [cell["sparsity"] for cell in task["cells"]]
     rows = []
     for method, cells in _by_method(task).items():
-        found = {cell["sparsity"]: with_interval(**cell["difference"], signed=True) for cell in cells}
+        found = {cell["sparsity"]: change_cell(cell["difference"]) for cell in cells}
         rows.append([method, *(found.get(share, "") for share in shares)])
     steps = {cell["sparsity"]: cell["steps"] for cell in task["cells"] if cell["steps"] and not cell["structure"]}
     rows += [["(steps of training)", *(f"{steps[share]:,}" for share in shares)]] if steps else []
@@ -103,26 +102,15 @@ def _gains(task: Result) -> Html:
     rows: list[list[Any]] = [["dense", "", "", "", megabytes(dense["bytes"]), "", times(1)]]
     for cell in filter(lambda cell: cell["speeds"], task["cells"]):
         shape = cell["structure"] and cell["structure"]["after"]
-        rows.append(
-            [
-                f"{cell['method']}, {cell['sparsity']:.0%}",
-                " / ".join(f"{count:,}" for count in shape.values()) if shape else "",
-                f"{cell['steps']:,}",
-                with_interval(**cell["difference"], signed=True),
-                megabytes(cell["bytes"]),
-                f"{cell['matrix_share']:.1%}" if cell["matrix_share"] else "",
-                median_and_range(np.array(cell["speeds"]) / task["dense_speeds"], times),
-            ]
+        name, kept = (
+            f"{cell['method']}, {cell['sparsity']:.0%}",
+            " / ".join(f"{count:,}" for count in (shape or {}).values()),
         )
-    header = [
-        "layers / heads / neurons",
-        "steps",
-        "against dense",
-        "MB",
-        "pruned matrices' bytes",
-        "speed: median (range)",
-    ]
-    return table([_name(task), *header], rows)
+        sizes = [megabytes(cell["bytes"]), f"{cell['matrix_share']:.1%}" if cell["matrix_share"] else ""]
+        faster = median_and_range(np.array(cell["speeds"]) / task["dense_speeds"], times)
+        rows.append([name, kept, f"{cell['steps']:,}", change_cell(cell["difference"]), *sizes, faster])
+    costs = ["MB", "pruned matrices' bytes", "speed: median (range)"]
+    return table([_name(task), "layers / heads / neurons", "steps", "against dense", *costs], rows)
 
 
 def _method(result: dict[str, Any]) -> Html:
@@ -142,15 +130,14 @@ def _method(result: dict[str, Any]) -> Html:
         "back from its folder; intervals resample rows, and leave out the noise of another seed. Speeds come from "
         "five interleaved rounds on up to 256 reported rows, tokenization included."
     )
-    call = tag("pre", f"import qresearch as qr\n{result['call']}.save()")
-    return join([tag("p", method), bullets(notes), call, environment_table(result["environment"])])
+    return join([tag("p", method), bullets(notes), how_to_repeat(f"{result['call']}.save()", result["environment"])])
 
 
 def pruning_report(result: dict[str, Any], path: Path) -> Report:
     tasks = result["tasks"]
     curves = side_by_side(*(_curves(task, trained) for task in tasks for trained in (True, False)))
     sections = {
-        "answer": join(join([tag("p", _verdict(task), class_="verdict"), _differences(task)]) for task in tasks),
+        "answer": join(join([headline(_verdict(task)), _differences(task)]) for task in tasks),
         "curves": section("Score against sparsity", curves),
         "gains": section("Bytes and time", *map(_gains, tasks)),
         "repeat": section("Method", _method(result)),

@@ -14,8 +14,7 @@ from matplotlib.axes import Axes
 
 from ..config.files import Result
 from ..config.settings import spelled
-from .page import Html, Report, join, section, table, tag
-from .run import environment_table
+from .page import Html, Report, headline, how_to_repeat, join, section, table, tag
 from qresearch.report.style import (
     factor,
     figure,
@@ -46,11 +45,8 @@ def search_verdict(result: Result) -> str:
         f"({span(best['interval'], metric=metric)})"
     )
     if result["first_is_given"] and first["state"] == "finished":
-        verdict += (
-            "; it is the run as given"
-            if first is best
-            else f", and the run as given {points(first['score'], metric=metric)}"
-        )
+        given = points(first["score"], metric=metric)
+        verdict += "; it is the run as given" if first is best else f", and the run as given {given}"
     finished = [trial for trial in trials if trial["state"] == "finished"]
     ties = len({repr(trial["values"]) for trial in finished if trial["score"] == best["score"]})
     tied = [f"It is the first of {ties} with that score; select_by='loss' tells trials apart more finely."] * (ties > 1)
@@ -101,13 +97,9 @@ def search_report(result: Result, path: Path) -> Report:
         "settings.ini:"
     )
     sections = {
-        "answer": join([tag("p", search_verdict(result), class_="verdict"), tag("p", caution), tag("pre", saved)]),
+        "answer": join([headline(search_verdict(result)), tag("p", caution), tag("pre", saved)]),
         "space": section("Each parameter", side_by_side(*(_against(result, name) for name in result["space"]))),
         "trials": section("The trials", _trials(result)),
-        "repeat": section(
-            "Repeat this search",
-            tag("pre", f"import qresearch as qr\n{result['call']}"),
-            environment_table(result["environment"]),
-        ),
+        "repeat": section("Repeat this search", how_to_repeat(result["call"], result["environment"])),
     }
     return Report(f"A search on {result['task']}", sections, path)

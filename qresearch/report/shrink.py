@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ..config.files import Result
-from ..objectives.metrics import LOSSES
+from ..objectives.metrics import is_loss
 from .answer import against_original, effect, shipped
 from .front import front_figures
-from .page import Html, Report, bullets, join, section, table, tag
-from .run import environment_table, repeat_call
-from .style import factor, megabytes, metric_name, points, times, with_interval
+from .page import Html, Report, bullets, headline, how_to_repeat, join, note, section, table, tag
+from .run import repeat_call
+from .style import change_cell, factor, megabytes, metric_name, points, times, with_interval
 
 # %% ../../nbs/api/report/shrink.ipynb #c4fc68fb
 def _budget(budget: Result, names: Any = ("max_drop", "max_bytes", "min_speedup")) -> str:
@@ -48,7 +48,7 @@ def shrink_verdict(result: Result) -> str:
 
 
 def _numbers(model: Result, base: Result, metric: str) -> list[object]:
-    change = with_interval(**model["difference"], signed=True, metric=metric) if model.get("difference") else ""
+    change = change_cell(model.get("difference"), metric)
     sizes = [megabytes(model["bytes"]), times(base["bytes"] / model["bytes"])]
     return [with_interval(**model["score"], metric=metric), change, *sizes, times(model.get("speedup") or 1)]
 
@@ -72,15 +72,8 @@ def _answer(result: Result) -> Html:
         "Both were loaded from their files, and timed one after the other, tokenization included. Intervals come from "
         "resampling rows, and leave out the noise of another seed."
     )
-    verdict = tag("p", shrink_verdict(result), class_="verdict")
-    return join(
-        [
-            verdict,
-            table(_header(metric), rows),
-            tag("p", method, class_="note") if winner else "",
-            bullets(result["notes"]),
-        ]
-    )
+    verdict = headline(shrink_verdict(result))
+    return join([verdict, table(_header(metric), rows), note(method) if winner else "", bullets(result["notes"])])
 
 
 def _models(result: Result) -> Html:
@@ -95,7 +88,7 @@ def _models(result: Result) -> Html:
     ]
     rows.append([f"{len(rows) + 1}. baseline", *_numbers(base, base, metric), ""])
     drop = budget["max_drop"]
-    bar = None if drop is None else base["score"]["value"] + (drop if metric in LOSSES else -drop) / factor(metric)
+    bar = None if drop is None else base["score"]["value"] + (drop if is_loss(metric) else -drop) / factor(metric)
     spare = {
         f" A model had to keep max_drop with {budget['margin']:g} × its difference's standard error to spare.": drop,
         f" It had to beat min_speedup by {5 * budget['margin']:g}%.": budget["min_speedup"],
@@ -106,24 +99,16 @@ def _models(result: Result) -> Html:
     return join([tag("p", lead), drawn, table([*_header(metric), "budget"], rows)])
 
 
-def _repeat(result: Result) -> Html:
-    remake = (
-        f"\n\n# The winner alone, from the baseline's run:\n{repeat_call(result['config'])}" if result["config"] else ""
-    )
-    return join(
-        [tag("pre", f"import qresearch as qr\n{result['call']}{remake}"), environment_table(result["environment"])]
-    )
-
-
 def shrink_report(result: Result, path: Path) -> Report:
     tried = [
         [each["name"], each["outcome"], f"{each['seconds']:,.0f}" if each["seconds"] else ""]
         for each in result["tried"]
     ]
+    remake = result["config"] and f"\n\n# The winner alone, from the baseline's run:\n{repeat_call(result['config'])}"
     sections = {
         "answer": _answer(result),
         "models": section("What it chose from", _models(result)),
         "tried": section("The candidates, cheapest first", table(["candidate", "outcome", "seconds"], tried, "prose")),
-        "repeat": section("Repeat this search", _repeat(result)),
+        "repeat": section("Repeat this search", how_to_repeat(result["call"] + (remake or ""), result["environment"])),
     }
     return Report(f"Shrinking {result['model']['name']} on {result['data']['name']}", sections, path)

@@ -14,9 +14,8 @@ from ..config.files import Result
 from ..config.settings import spelled
 from .answer import effect
 from .front import front_figures
-from .page import Html, Report, bullets, join, section, table, tag
-from .run import environment_table
-from .style import megabytes, metric_name, points, span, speed, widthless, with_interval
+from .page import Html, Report, bullets, headline, how_to_repeat, join, note, section, table, tag
+from .style import megabytes, metric_name, points, score_cell, span, speed, widthless, with_interval
 
 # %% ../../nbs/api/report/sweep.ipynb #4dccd826
 def _estimate(found: dict[str, Any] | None, metric: str, signed: bool = False, html: bool = True) -> str:
@@ -89,18 +88,16 @@ def _answer(result: Result) -> Html:
         "hold the rows fixed, and each run's own report shows their noise. With one seed, intervals come from "
         "resampling rows."
     )
-    notes = [f"{cell['task']}: {note}" for cell in result["cells"] for note in cell.get("notes", ())]
+    notes = [f"{cell['task']}: {said}" for cell in result["cells"] for said in cell.get("notes", ())]
     failed = sum(bool(cell["error"]) for cell in result["cells"])
     parts: list[object] = [tag("p", f"{failed} of {len(result['cells'])} cells failed; see below.")] * bool(failed)
     for task, lines in _by_task(result["lines"]).items():
-        parts += [tag("p", _verdict(task, lines), class_="verdict"), _table(lines)]
+        parts += [headline(_verdict(task, lines)), _table(lines)]
     for suite, lines in _by_task(result["averages"]).items():
         without = f" It leaves out {', '.join(lines[0]['missing'])}, which did not run." * bool(lines[0]["missing"])
         lead = f"The average for {suite} is the mean of {len(lines[0]['tasks'])} tasks' headline metrics.{without}"
-        parts += [tag("p", lead, class_="verdict"), _table(lines)]
-    return join(
-        [*parts, tag("p", method, class_="note"), bullets([*_cautions(result["lines"]), *dict.fromkeys(notes)])]
-    )
+        parts += [headline(lead), _table(lines)]
+    return join([*parts, note(method), bullets([*_cautions(result["lines"]), *dict.fromkeys(notes)])])
 
 # %% ../../nbs/api/report/sweep.ipynb #97643691
 _PUBLISHED = {
@@ -138,13 +135,13 @@ def _published(result: Result) -> Html:
         [f"{name}, published", *(str(scores.get(task, "")) for task in tasks)] for name, scores in _PUBLISHED.items()
     ]
     models = ", ".join(dict.fromkeys(cell["model"] for cell in result["cells"] if cell["run"]))
-    note = (
-        f"Ours are from {models}, with a tenth of train set aside for validation. BERT-base (110 million parameters) is "
-        "from transformers' text-classification example, and DistilBERT (66 million) from its model card, which does "
-        "not say which of two metrics it gives for MRPC, STS-B and QQP. Neither gives an interval."
+    aside = (
+        f"Ours are from {models}, with a tenth of train set aside for validation. BERT-base (110 million parameters) "
+        "is from transformers' text-classification example, and DistilBERT (66 million) from its model card, which "
+        "does not say which of two metrics it gives for MRPC, STS-B and QQP. Neither gives an interval."
     )
     header = ["dev set", *(f"{task} ({metric_name(metric)})" for task, metric in tasks.items())]
-    return join([table(header, rows), tag("p", note, class_="note")])
+    return join([table(header, rows), note(aside)])
 
 # %% ../../nbs/api/report/sweep.ipynb #f925cd4d
 def _place(cell: dict[str, Any]) -> str:
@@ -157,14 +154,7 @@ def _runs(cells: list[dict[str, Any]]) -> Html:
         link = (
             tag("a", _place(cell), href=f"./{quote(cell['run'])}/report.html") if cell["has_report"] else _place(cell)
         )
-        scores = (
-            tag(
-                "div",
-                f"{name} ",
-                with_interval(found["metrics"][cell["metric"]], found["interval"], metric=cell["metric"]),
-            )
-            for name, found in cell["variants"].items()
-        )
+        scores = (tag("div", f"{name} ", score_cell(found, cell["metric"])) for name, found in cell["variants"].items())
         return [link, join(scores), f"{cell['training_seconds']:,.0f}"]
 
     return (
@@ -186,10 +176,6 @@ def sweep_report(result: Result, path: Path) -> Report:
         ),
         "failed": section("Cells that failed", bullets(failures)),
         "runs": section("The runs", _runs(ran)),
-        "repeat": section(
-            "Repeat this study",
-            tag("pre", f"import qresearch as qr\n{result['call']}"),
-            *map(environment_table, machines),
-        ),
+        "repeat": section("Repeat this study", how_to_repeat(result["call"], *machines)),
     }
     return Report(f"{len(ran)} runs on {', '.join(tasks) or 'no task'}", sections, path)

@@ -13,9 +13,19 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ..config.files import Result
-from .page import Html, Report, bullets, join, section, table, tag
-from .run import environment_table
-from .style import error_bars, figure, kilobytes, nth_look, points, side_by_side, span, with_interval
+from .page import Html, Report, bullets, headline, how_to_repeat, join, note, section, table, tag
+from qresearch.report.style import (
+    change_cell,
+    error_bars,
+    figure,
+    kilobytes,
+    log_scale,
+    nth_look,
+    points,
+    side_by_side,
+    span,
+    with_interval,
+)
 
 # %% ../../nbs/api/report/tiny.ipynb #84c661a1
 AUTHORS = {"imdb": 0.841, "news": 0.905, "limit": 0.764, "emotion": 0.896, "nlu": 0.882, "snips": 0.977, "sst2": 0.793}
@@ -68,14 +78,9 @@ def _answer(result: dict[str, Any]) -> Html:
         rows.append([name, " to ".join(sizes), *scores])
     if any(theirs := [points(AUTHORS[_name(task)]) if _name(task) in AUTHORS else "" for task in tasks]):
         rows.append(["the authors' embbert", "", *theirs])
-    note = "Every network is scored as int8, from its folder. Unless named otherwise, a tiny one is from scratch."
-    return join(
-        [
-            *(tag("p", _verdict(task, student), class_="verdict") for task in tasks),
-            table(["accuracy (95% interval)", "weights (kB)", *map(_name, tasks)], rows),
-            tag("p", note, class_="note"),
-        ]
-    )
+    aside = "Every network is scored as int8, from its folder. Unless named otherwise, a tiny one is from scratch."
+    scored = table(["accuracy (95% interval)", "weights (kB)", *map(_name, tasks)], rows)
+    return join([*(headline(_verdict(task, student)) for task in tasks), scored, note(aside)])
 
 # %% ../../nbs/api/report/tiny.ipynb #86560acd
 def _against_bytes(task: Result, student: str, names: list[str]) -> Html:
@@ -93,9 +98,8 @@ def _against_bytes(task: Result, student: str, names: list[str]) -> Html:
         if _name(task) in AUTHORS:
             axes.axhline(100 * AUTHORS[_name(task)], color="grey", linestyle="--")
             keys.append(Line2D([], [], label="the authors' embbert", color="grey", linestyle="--"))
-        axes.set(xscale="log", title=_name(task))
-        axes.xaxis.set_major_formatter("{x:,.0f}")
-        axes.minorticks_off()
+        axes.set_title(_name(task))
+        log_scale(axes, ticks="{x:,.0f}")
         axes.figure.legend(
             handles=keys, loc="outside lower center", ncols=3, fontsize=7.5, columnspacing=0.8, handletextpad=0.2
         )
@@ -110,17 +114,8 @@ def _ways(task: Result) -> Html:
     rows, header = [], ["int8", "against from scratch", "float", "epochs", "training (s)"]
     for row in task["ways"]["rows"]:
         int8, dense = (row["variants"][name]["accuracy"] for name in ("int8", "dense"))
-        gain = with_interval(**row["gain"], signed=True) if row["gain"] else ""
-        rows.append(
-            [
-                row["name"],
-                with_interval(**int8),
-                gain,
-                points(dense["value"]),
-                f"{row['epochs']:g}",
-                f"{row['seconds']:,.0f}",
-            ]
-        )
+        effort = [f"{row['epochs']:g}", f"{row['seconds']:,.0f}"]
+        rows.append([row["name"], with_interval(**int8), change_cell(row["gain"]), points(dense["value"]), *effort])
     whole, weights = _way(task, "pretrained")["gain"], task["ways"]["from_weights"]
     gained = (
         f"On {_name(task)} pretraining changes the score by {points(whole['value'], True)} points "
@@ -152,12 +147,12 @@ def _memory(task: Result) -> Html:
         sizes = [int8[key] for key in ("weights", "activations", "activations_measured", "total", "tokenizer")]
         rows.append([row["name"], f"{int8['tokens']:,}", *map(kilobytes, [*sizes, dense["total"]])])
     header = ["tokens", "weights", "activations", "measured", "together", "tokenizer", "together, in fp32"]
-    note = (
+    aside = (
         "Activations are the most that is alive at once for one input of the longest length, counted from the graph, "
         "and measured in one pass. They are floats in int8 too, and attention's grow with the square of the length. "
         "The measurement does not see inside small-bert's fused attention."
     )
-    return join([table([f"int8 on {_name(task)} (kB)", *header], rows), tag("p", note, class_="note")])
+    return join([table([f"int8 on {_name(task)} (kB)", *header], rows), note(aside)])
 
 
 def _method(result: dict[str, Any]) -> Html:
@@ -178,9 +173,8 @@ def _method(result: dict[str, Any]) -> Html:
         [rows[0]["name"], *(f"{row['epochs']:g} in {row['seconds']:,.0f} s" for row in rows)]
         for rows in zip(*([*task["family"], task["teacher"]] for task in tasks), strict=True)
     ]
-    call = tag("pre", f"import qresearch as qr\n{result['call']}.save()")
-    parts = [tag("p", differences), bullets(splits), table(["epochs trained", *map(_name, tasks)], effort), call]
-    return join([*parts, environment_table(result["environment"])])
+    parts = [tag("p", differences), bullets(splits), table(["epochs trained", *map(_name, tasks)], effort)]
+    return join([*parts, how_to_repeat(f"{result['call']}.save()", result["environment"])])
 
 
 def tiny_report(result: dict[str, Any], path: Path) -> Report:

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..config.errors import InputError
 from ..config.messages import say
-from ..config.parameters import Config
+from ..config.parameters import MEASURING, PRUNING, QUANTIZING, Config, reset
 from ..data.splits import sample_rows
 from ..data.task import Task
 from ..models.allocator import release_memory
@@ -27,7 +27,7 @@ from .choice import ALTERNATIVES, MEGABYTES, Choice, default_model, sized
 from .folder import stored_run
 from .learning import train_model
 from .plan import Plan, make_plan
-from .sharing import MEASURING, PRUNING, QUANTIZING, identity_of, reset
+from .sharing import identity_of
 from ..training.arguments import step_counts
 from ..training.parallel import on_rank_zero
 

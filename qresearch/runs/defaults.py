@@ -6,20 +6,20 @@
 __all__ = ['default_lr', 'default_epochs', 'with_defaults', 'recovery_config']
 
 # %% ../../nbs/api/runs/defaults.ipynb #e9f17359
-import math
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..config.errors import InputError
-from ..config.parameters import DEFAULT_MODEL, Config
+from ..config.parameters import DEFAULT_MODEL, Config, TrainingParameters
 from ..data.splits import Splits, sample_rows
 from ..data.task import joined_texts, labels_of
-from ..models.layers import FAMILIES
+from ..models.architectures import ARCHITECTURES
 from ..models.source import Source
 from ..models.tiny import tiny_of
 from ..objectives.base import Objective, Supervised
+from ..objectives.table import checked_length
 from ..sparsity.table import prunes_in_training
 
 # %% ../../nbs/api/runs/defaults.ipynb #6cdb0f1d
@@ -36,10 +36,8 @@ def default_epochs(rows: int) -> int:
 def _for_tiny(source: Source, fresh_head: bool, rows: int) -> dict[str, Any]:
     if (tiny := tiny_of(source)) is None:
         return {}
-    found: dict[str, Any] = {
-        "max_length": source.longest,
-        "precision": "fp32" if source.config.hidden_size < 512 else "auto",
-    }
+    found: dict[str, Any] = {"max_length": source.longest}
+    found["precision"] = "fp32" if source.config.hidden_size < 512 else "auto"
     if fresh_head:
         found |= {"lr": tiny.lr, "head_lr_factor": 1, "epochs": min(max(round(45_000 / max(rows, 1)), 2), 40)}
     if fresh_head and source.head == "masked":
@@ -62,11 +60,8 @@ def _for_fitted_start(config: Config, source: Source, splits: Splits, rows: int,
         found["lr"] = default_lr(getattr(source.config, "hidden_size", 768), config.method)
         if config.method == "full" and rows < 10_000:
             found["lr"] = min(2 * found["lr"], 5e-4)
-            if (
-                not prunes_in_training(config)
-                and (family := FAMILIES.get(source.config.model_type))
-                and not family.shares_blocks
-            ):
+            architecture = ARCHITECTURES.get(source.config.model_type)
+            if architecture and not architecture.shares_blocks and not prunes_in_training(config, config.method):
                 found["freeze_layers"] = source.config.num_hidden_layers // 2
     return found
 
@@ -76,29 +71,19 @@ def _max_length(config: Config, source: Source, splits: Splits, usual: int | Non
         texts = joined_texts(sample_rows(next(iter(splits.labelled().values())), 1000, seed=0))
         usual = usual or (256 if np.median([len(text.split()) for text in texts]) > 100 else 128)
         return (source.has_head and source.saved.get("max_length")) or min(usual, source.longest or usual)
-    if config.max_length > (source.longest or math.inf):
-        raise InputError(
-            f"max_length is {config.max_length}, but {source.location} has positions for only {source.longest} "
-            "tokens. Lower it."
-        )
-    return config.max_length
+    return checked_length(config.max_length, source)
 
 
 def with_defaults(
-    config: Config,
-    source: Source,
-    splits: Splits,
-    metric: str,
-    fresh_head: bool,
-    kind: type[Objective],
-    unlabelled: int = 0,
+    config: Config, source: Source, splits: Splits, metric: str, fresh_head: bool, kind: type[Objective], more: int = 0
 ) -> Config:
+    "`more` counts the unlabelled rows."
     if config.bits and config.method != "qlora":
         raise InputError(
             f"bits applies to method='qlora', but method is {config.method!r}. "
             "To quantize the trained model, use quantize=...."
         )
-    rows = (len(splits.train or ()) + unlabelled) * (1 + config.augment)
+    rows = (len(splits.train or ()) + more) * (1 + config.augment)
     preset = kind.defaults | _for_tiny(source, fresh_head, rows)
     config = replace(config, max_length=_max_length(config, source, splits, preset.get("max_length")))
     if config.method == "none" or splits.train is None:
@@ -107,39 +92,28 @@ def with_defaults(
     brittle = paired and labels_of(splits.train).dtype.kind == "i"
     overlap = 3 if paired and fresh_head and config.model == DEFAULT_MODEL and not config.from_scratch else 0
     small_fresh_head = fresh_head and kind.head in ("classifier", "span") and not config.from_scratch
-    width, family = getattr(source.config, "hidden_size", 768), FAMILIES.get(source.config.model_type)
+    width, architecture = getattr(source.config, "hidden_size", 768), ARCHITECTURES.get(source.config.model_type)
     usual: dict[str, Any] = {
         "lr": 5e-4 if config.from_scratch else default_lr(width, config.method, brittle),
         "head_lr_factor": 5 if small_fresh_head and config.method == "full" else 1,
         "batch_size": 16 if rows < 1000 else 32,
         "epochs": default_epochs(rows),
-        "precision": "fp32" if family and not family.learns_in_bf16 else "auto",
+        "precision": "fp32" if architecture and not architecture.learns_in_bf16 else "auto",
+        "bits": 4 if config.method == "qlora" else None,
+        "overlap_loss": overlap,
+        # Choosing by accuracy would undo the weights.
+        "select_by": "macro_f1" if config.class_weights and metric == "accuracy" else metric,
     } | preset
     if config.defaults != 1 and issubclass(kind, Supervised):
         usual |= _for_fitted_start(config, source, splits, rows, fresh_head)
-    if config.class_weights and metric == "accuracy":  # Choosing by accuracy would undo the weights.
-        metric = "macro_f1"
-    optional = ("head_start", "freeze_layers", "lazy_embeddings", "patience", "temperature_scaling")
-    config = replace(
-        config, **{name: usual[name] for name in optional if name in usual and getattr(config, name) is None}
-    )
-    return replace(
-        config,
-        bits=config.bits or (4 if config.method == "qlora" else None),
-        lr=config.lr or usual["lr"],
-        head_lr_factor=config.head_lr_factor or usual["head_lr_factor"],
-        batch_size=config.batch_size or usual["batch_size"],
-        epochs=None if config.max_steps else config.epochs or usual["epochs"],
-        overlap_loss=overlap if config.overlap_loss is None else config.overlap_loss,
-        select_by=config.select_by or metric,
-        precision=usual["precision"] if config.precision == "auto" else config.precision,
-    )
+    config = replace(config, precision=usual["precision"] if config.precision == "auto" else config.precision)
+    config = replace(config, **{name: value for name, value in usual.items() if getattr(config, name) is None})
+    return replace(config, epochs=None) if config.max_steps else config
 
 
-def recovery_config(config: Config, source: Source, metric: str, kind: Objective) -> Config:
+def recovery_config(config: Config, source: Source, metric: str, kind: Objective) -> TrainingParameters:
     "The settings of quantization-aware training: short, gentle, and in fp32, so that only our rounding is simulated."
-    return Config(
-        qat_steps=config.qat_steps,
+    return TrainingParameters(
         max_steps=config.qat_steps,
         lr=config.qat_lr or default_lr(source.config.hidden_size, "full") / 4,
         batch_size=config.batch_size or kind.defaults.get("batch_size", 32),

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Identity', 'make_identity', 'file_stem', 'default_folder', 'stored_run', 'stored_identity', 'stored_defaults',
-           'is_finished', 'locked', 'clear_drafts', 'claimed']
+           'check_folder', 'is_finished', 'locked', 'clear_drafts', 'claimed']
 
 # %% ../../nbs/api/runs/folder.ipynb #a9c76827
 import os
@@ -17,9 +17,19 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..config.errors import InputError, cause
-from ..config.files import FORMAT, check_format, digest, read_json, remove, weight_files, write_json
-from ..config.parameters import DATA_PARAMETERS, LATEST_DEFAULTS, Config
+from ..config.errors import InputError, cause, holding
+from qresearch.config.files import (
+    DESCRIPTION,
+    FORMAT,
+    RUN_FOLDERS,
+    Result,
+    digest,
+    read_stored,
+    remove,
+    weight_files,
+    write_json,
+)
+from ..config.parameters import DATA_PARAMETERS, LATEST_DEFAULTS, Config, changed_values
 from ..data.catalog import task_name
 
 # %% ../../nbs/api/runs/folder.ipynb #208fd36c
@@ -27,12 +37,14 @@ Identity = dict[str, Any]
 _PLACES = ("out", "report_to", "defaults", *DATA_PARAMETERS)
 
 
-def make_identity(config: Config, name: str, fingerprint: str, revisions: list[str]) -> Identity:
-    defaults = Config().to_dict()
-    changed = {
-        name: value for name, value in config.to_dict().items() if name not in _PLACES and value != defaults[name]
-    }
-    return {"format": FORMAT, "task": name, "config": changed, "data": fingerprint, "models": revisions}
+def make_identity(
+    config: Config, name: str, fingerprint: str, revisions: list[str], code: Result | None = None
+) -> Identity:
+    "`code` has the digests of the registered functions that it uses."
+    changed = {name: value for name, value in changed_values(config.to_dict()).items() if name not in _PLACES}
+    return {"format": FORMAT, "task": name, "config": changed, "data": fingerprint, "models": revisions} | (
+        {"code": code} if code else {}
+    )
 
 
 def file_stem(name: str) -> str:
@@ -52,7 +64,7 @@ def default_folder(runs: Path, identity: Identity, config: Config) -> Path:
             str(path.resolve()),
             os.path.abspath(path),
         ]
-    columns = [config.text, config.text_pair, config.label, config.objective]
+    columns = [config.text, config.text_pair, config.label, config.objective, *sorted(identity.get("code", {}).items())]
     folders = [
         runs / f"{file_stem(identity['task'])}-{digest([identity['config'], [spelling, *columns]], 8)}"
         for spelling in spellings
@@ -62,7 +74,7 @@ def default_folder(runs: Path, identity: Identity, config: Config) -> Path:
 
 def stored_run(folder: Path) -> dict[str, Any]:
     "run.json: the identity, the edition of the `defaults`, and the `choice` of the model. Empty if there is no run."
-    return check_format(read_json(folder / "run.json"), folder) if (folder / "run.json").is_file() else {}
+    return read_stored(folder / "run.json")
 
 
 def stored_identity(folder: Path) -> Identity | None:
@@ -74,7 +86,7 @@ def stored_defaults(folder: Path) -> int:
     found = [stored_run(folder)]
     for file in [] if found[0] else [*folder.glob("*/run.json"), *folder.glob("study.json")]:
         with suppress(InputError):  # It is refused when it is needed.
-            stored = check_format(read_json(file), file)
+            stored = read_stored(file)
             # A search keeps no runs, so it has the edition beside its key.
             found.append(stored if file.name == "run.json" or "key" in stored else {})
     return max((stored.get("defaults", 1) for stored in found if stored), default=LATEST_DEFAULTS)
@@ -87,36 +99,41 @@ def _difference(stored: Identity, ours: Identity) -> str | None:
         f"{name} was {theirs[name]!r}, now {mine.get(name)!r}" for name in theirs if theirs[name] != mine.get(name)
     ]:
         return f"another config ({'; '.join(changed[:4])})"
-    if stored["data"] != ours["data"] or stored["task"] != ours["task"]:
-        return "other data: its rows or labels have changed since"
-    return (
-        "other weights: its model, teacher or baseline has changed since"
-        if stored["models"] != ours["models"]
-        else None
-    )
+    edited = {name for name, _ in stored.get("code", {}).items() ^ ours.get("code", {}).items()}
+    others = {
+        f"other code: its {' and '.join(sorted(edited))} has been edited since": edited,
+        "other data: its rows or labels have changed since": (stored["data"], stored["task"])
+        != (ours["data"], ours["task"]),
+        "other weights: its model, teacher or baseline has changed since": stored["models"] != ours["models"],
+    }
+    return next(iter(holding(others)), None)
 
 # %% ../../nbs/api/runs/folder.ipynb #6a9ea384
-def _check(folder: Path, identity: Identity) -> None:
+def _is_run(folder: Path) -> bool:
+    return {"task", "config", "data", "models"} <= stored_run(folder).keys()
+
+
+def check_folder(folder: Path, identity: Identity | None) -> None:
+    "Without an `identity`, any run will do."
     if folder.exists() and not folder.is_dir():
         raise InputError(f"out must be a folder, but {folder} is a file. Choose another out.")
-    if not folder.exists() or all(
-        path.name in (".lock", "run.json", "events.jsonl") or path.name.startswith(".partial-")
-        for path in folder.iterdir()
-    ):
+    names = [path.name for path in folder.glob("*") if not path.name.startswith(".partial-")]
+    if set(names) <= {".lock", *(("run.json", "events.jsonl") if _is_run(folder) else ())}:
         return
-    if (stored := stored_identity(folder)) is None:
+    if not _is_run(folder):
         raise InputError(f"{folder} holds files that are not a run. Choose another out, or empty it.")
-    if difference := _difference(stored, identity):
-        raise InputError(f"{folder} holds a run with {difference}. Choose another out, or delete that folder.")
+    if identity and (difference := _difference(stored_run(folder), identity)):
+        raise InputError(f"{folder} holds a run with {difference}. Choose another out, or give overwrite=True.")
 
 
-def is_finished(folder: Path, identity: Identity) -> bool:
-    "A run with a failed or deleted variant has a result, and work left."
-    _check(folder, identity)
-    result = read_json(folder / "result.json") if (folder / "result.json").is_file() else None
-    finished = result is not None and not result.get("failed")
-    finished = finished and all(weight_files(folder / name) for name in (result or {}).get("variants", ()))
-    if finished:  # The run may have been killed while it cleared these away.
+def is_finished(folder: Path, identity: Identity, metrics: Result | None = None) -> bool:
+    "A run with a failed or deleted variant, or without one of the registered `metrics`, has a result and work left."
+    check_folder(folder, identity)
+    result = read_stored(folder / "result.json")
+    finished = bool(result) and not result.get("failed") and (metrics or {}).items() <= result.get("code", {}).items()
+    if finished := finished and all(
+        weight_files(folder / name) for name in result.get("variants", ())
+    ):  # The run may have been killed while it cleared these away.
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)
     return finished
 
@@ -144,12 +161,28 @@ def clear_drafts(folder: Path) -> None:
         remove(draft)
 
 
+def _clear_run(folder: Path, keep: Path) -> None:
+    "Delete what a run wrote, the result first, but not a user's own files or the folder that holds `keep`."
+    variants = [file.parent for file in folder.glob(f"*/{DESCRIPTION}") if file.parent.name in _variant_names(folder)]
+    names = ("result.json", "README.md", "report.html", "events.jsonl", "trackers.json", *RUN_FOLDERS)
+    for path in [*(folder / name for name in names), *variants]:
+        if not keep.resolve().is_relative_to(path.resolve()):
+            remove(path)
+
+
+def _variant_names(folder: Path) -> list[str]:
+    return ["dense", "sparse", "adapter", "trimmed", *stored_run(folder)["config"].get("quantize", ())]
+
+
 @contextmanager
-def claimed(folder: Path, identity: Identity, **more: Any) -> Iterator[None]:
-    "`more` is stored beside the identity, and is no part of it."
-    _check(folder, identity)
+def claimed(folder: Path, identity: Identity, overwrite_for: Path | None = None, **more: Any) -> Iterator[None]:
+    """`more` is stored beside the identity, and is no part of it. With `overwrite_for`, the place of the new run's
+    rows, any run in `folder` is deleted first."""
+    check_folder(folder, None if overwrite_for else identity)
     with locked(folder):
-        _check(folder, identity)
+        check_folder(folder, None if overwrite_for else identity)
+        if overwrite_for and _is_run(folder):
+            _clear_run(folder, overwrite_for)
         clear_drafts(folder)
         if stored_identity(folder) != identity:
             remove(folder / "events.jsonl")

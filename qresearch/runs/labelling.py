@@ -23,6 +23,7 @@ from ..data.splits import sample_rows
 from ..data.task import inputs_of
 from ..data.unlabelled import input_columns
 from ..report.exports import write_delimited
+from .evaluation import prediction_rows
 from .measure import write_predictions
 from .plan import Plan
 
@@ -33,14 +34,13 @@ def predict_unlabelled(plan: Plan, predictor: Predictor, name: str, folder: Path
         rows = sample_rows(everything, plan.config.limit, plan.config.seed)
         say(f"Predicting the {len(rows):,} rows of {split} with {name}")
         outputs = predictor.outputs(inputs_of(rows))
-        write_predictions(folder / "predictions" / f"{name}-{split}.jsonl", predictor.objective, outputs)
+        write_predictions(
+            folder / "predictions" / f"{name}-{split}.jsonl", prediction_rows(predictor.objective, outputs)
+        )
         if split in submission.get("files", ()) and len(rows) == len(everything):
-            codes = submission["codes"]
-            answers = (
-                [codes[index] for index in outputs[:, : len(codes)].argmax(1)]
-                if codes
-                else [f"{score:.3f}" for score in outputs[:, 0].clip(0, 5)]
-            )
+            answers = [f"{score:.3f}" for score in outputs[:, 0].clip(0, 5)]
+            if codes := submission["codes"]:
+                answers = [codes[index] for index in outputs[:, : len(codes)].argmax(1)]
             lines = "".join(f"{index}\t{answer}\n" for index, answer in enumerate(answers))
             write_text(folder / "predictions" / submission["files"][split], f"index\tprediction\n{lines}")
 
@@ -62,19 +62,12 @@ def _write(frame: pd.DataFrame, path: Path) -> None:
         elif kind == ".parquet":
             frame.to_parquet(draft, index=False)
         elif kind in (".json", ".jsonl"):
-            records = [
-                json.dumps(record, ensure_ascii=False)
-                for record in frame.astype(object).where(frame.notna(), None).to_dict("records")
-            ]
-            draft.write_text(
-                "\n".join(records) + "\n" if kind == ".jsonl" else "[" + ",\n".join(records) + "]\n", encoding="utf-8"
-            )
+            records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+            lines = [json.dumps(record, ensure_ascii=False) for record in records]
+            draft.write_text("\n".join(lines) + "\n" if kind == ".jsonl" else "[" + ",\n".join(lines) + "]\n", "utf-8")
         else:  # The mark tells Excel that this is UTF-8.
-            with draft.open(
-                "w",
-                encoding="utf-8" if all(str(cell).isascii() for cell in frame.to_numpy().flat) else "utf-8-sig",
-                newline="",
-            ) as stream:
+            encoding = "utf-8" if all(str(cell).isascii() for cell in frame.to_numpy().flat) else "utf-8-sig"
+            with draft.open("w", encoding=encoding, newline="") as stream:
                 write_delimited(frame, stream, "\t" if kind == ".tsv" else ",")
 
 # %% ../../nbs/api/runs/labelling.ipynb #17c1c95f
@@ -103,32 +96,23 @@ def predict_file(
     table = read_table(
         source, Columns(text or trained.get("text"), text_pair or trained.get("text_pair")), labelled=False
     )
-    if predictor.objective.about["objective"] == "kg":
-        raise InputError(
-            "A graph's queries are not read from a file. Use qr.load(run).predict([(head, relation, None)])."
-        )
+    if obstacle := predictor.objective.file_obstacle:
+        raise InputError(obstacle)
     columns = input_columns(table, Columns(text, text_pair), trained, predictor.source.saved.get("paired"))
     sides = [table[name] for name in columns.names()]
     filled = [row for row in range(len(table)) if all(side[row].strip() for side in sides)]
     for note in [*table.notes, f"Predicting {len(filled):,} of {len(table):,} rows from {listing(columns.names())}"]:
         say(note)
-    answers = pd.DataFrame(
-        predictor.predict_details(
-            [tuple(side[row] for side in sides) if len(sides) > 1 else sides[0][row] for row in filled]
-        ),
-        index=filled,
-    )
+    inputs = [tuple(side[row] for side in sides) if len(sides) > 1 else sides[0][row] for row in filled]
+    answers = pd.DataFrame(predictor.predict_details(inputs), index=filled)
     if (cells := mended(table.columns)) != table.columns:
-        say(
-            f"{source} holds halves of characters (lone surrogates), which are read and written as \ufffd.",
-            warning=True,
-        )
+        say(f"{source} holds halves of characters (lone surrogates), read and written as \ufffd.", warning=True)
     frame = pd.DataFrame(dict(enumerate(cells))).set_axis(mended(table.names), axis=1)
-    for name in ("prediction", "probability")[: 2 if predictor.labels else 1]:
-        free = next(
-            option for option in (name, *(f"{name}_{number}" for number in range(2, 999))) if option not in table.names
-        )
-        frame[free] = answers.get(name)
+    for name in ("prediction", "probability")[
+        : 1 + ("probability" in answers or (answers.empty and bool(predictor.labels)))
+    ]:
+        spellings = (name, *(f"{name}_{number}" for number in range(2, 999)))
+        frame[next(free for free in spellings if free not in table.names)] = answers.get(name)
     if target is not None:
         _write(frame, target)
     return frame

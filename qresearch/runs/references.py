@@ -24,10 +24,10 @@ from ..models.cache import cached_arrays
 from ..models.features import head_features, mean_features
 from ..models.loading import load_model
 from ..objectives.base import Supervised
+from ..objectives.table import OBJECTIVES
+from .evaluation import Evaluation
 from .learning import float_source
-from .measure import Scored
 from .plan import Plan
-from ..training.head_start import probe_rows, rows_trained_on
 
 # %% ../../nbs/api/runs/references.ipynb #13a24b58
 def tfidf_features(train: list[tuple[str, ...]], *others: list[tuple[str, ...]]) -> list[Any]:
@@ -53,10 +53,8 @@ Reference = dict[str, np.ndarray]
 
 
 def _majority(objective: Supervised, train: Dataset, reported: Dataset) -> Reference:
-    return {
-        "outputs": np.tile(objective.constant(labels_of(train)), (len(reported), 1)),
-        "rows": np.array([len(train)]),
-    }
+    outputs = np.tile(objective.constant(labels_of(train)), (len(reported), 1))
+    return {"outputs": outputs, "rows": np.array([len(train)])}
 
 
 def _tfidf(objective: Supervised, train: Dataset, validation: Dataset, reported: Dataset) -> Reference:
@@ -69,7 +67,7 @@ def _tfidf(objective: Supervised, train: Dataset, validation: Dataset, reported:
 def _frozen(plan: Plan, objective: Supervised, reported: Dataset, scratch: Path) -> Reference:
     "A finished classifier is read where its own head reads it, and any other model by the mean of its tokens."
     model = load_model(float_source(plan, plan.source, scratch), device=plan.hardware.device)
-    read, (train, validation) = head_features if plan.source.has_head else mean_features, probe_rows(plan)
+    read, (train, validation) = head_features if plan.source.has_head else mean_features, plan.head_rows()
     with plan.hardware.autocast(plan.config.precision):
         features, held, scored = (
             read(model, rows.tokens, plan.hardware.matmul) for rows in (train, validation, plan.examples(reported))
@@ -79,33 +77,36 @@ def _frozen(plan: Plan, objective: Supervised, reported: Dataset, scratch: Path)
 
 
 def _makers(plan: Plan, objective: Supervised, scratch: Path) -> dict[str, Callable[[], Reference]]:
-    config, train, reported = plan.config, plan.splits.train, plan.splits.reported[plan.splits.reported_on]
+    config, train, reported = plan.config, plan.splits.train, plan.splits.test
     assert train is not None and plan.splits.validation is not None
     trains, validation = config.method != "none", sample_rows(plan.splits.validation, 1000, seed=0)
-    read = sample_rows(train, max(rows_trained_on(plan), 5000) if trains else 100_000, config.seed)
-    key = [rows._fingerprint for rows in (read, validation, reported)] + [config.class_weights]
+    read = sample_rows(train, max(plan.rows_trained_on, 5000) if trains else 100_000, config.seed)
+    key = [rows._fingerprint for rows in (read, validation, reported)] + [
+        config.class_weights,
+        *OBJECTIVES.digests(plan.task.objective).values(),
+    ]
     makers: dict[str, Callable[[], Reference]] = {
         "majority": partial(_majority, objective, train, reported),
         "tfidf": partial(cached_arrays, "references", key, partial(_tfidf, objective, read, validation, reported)),
     }
     if trains and not plan.source.blank:
         model = [plan.source.revision, config.max_length, config.new_tokens, plan.hardware.precision(config.precision)]
-        key = [*key, *model, config.seed, train._fingerprint, len(probe_rows(plan)[0].tokens)]
+        key = [*key, *model, config.seed, train._fingerprint, len(plan.head_rows()[0].tokens)]
         makers["frozen"] = partial(
             cached_arrays, "references", key, partial(_frozen, plan, objective, reported, scratch)
         )
     return makers
 
 
-def references(plan: Plan, ours: Scored, scratch: Path) -> dict[str, Any]:
+def references(plan: Plan, ours: Evaluation, scratch: Path) -> dict[str, Any]:
     "Each made's scores, and their `difference` from `ours`."
     objective, found = plan.objective, dict[str, Any]()
     if not isinstance(objective, Supervised) or plan.splits.train is None or plan.config.selection_only:
         return found
     say("Scoring the references")
-    truths = plan.examples(plan.splits.reported[plan.splits.reported_on]).truths
+    truths = plan.examples(plan.splits.test).truths
     for name, make in _makers(plan, objective, scratch).items():
         began, made = time.perf_counter(), make()
-        found[name] = Scored.of(objective, made["outputs"], truths).summary(plan.metric, ours)
+        found[name] = Evaluation.of(objective, made["outputs"], truths, plan.metric, ours).summary()
         found[name] |= {"rows": int(made["rows"][0]), "seconds": time.perf_counter() - began}
     return found

@@ -33,11 +33,8 @@ def count_weights(model: nn.Module, embeddings: bool = False) -> dict[str, Any]:
             counts.setdefault(stock_name, (parameter.numel(), int(parameter.count_nonzero())))
 
     def zeros(names: list[str]) -> float:
-        return (
-            1 - sum(counts[name][1] for name in names) / total
-            if (total := sum(counts[name][0] for name in names))
-            else 0.0
-        )
+        total = sum(counts[name][0] for name in names)
+        return 1 - sum(counts[name][1] for name in names) / total if total else 0.0
 
     groups = [[f"{name}.weight" for name in group] for group in prunable_groups(model, embeddings)]
     return {
@@ -81,5 +78,7 @@ def sparsity_for(
         model_sparsity=model_sparsity, keep_parameters=keep_parameters, prune_embeddings=prune_embeddings
     )
     with quiet():
-        skeleton = named_model(os.fspath(model or config.model or DEFAULT_MODEL), config).skeleton()
+        skeleton = named_model(
+            os.fspath(model or config.model or DEFAULT_MODEL), config.dimensions, config.trust_remote_code
+        ).skeleton()
     return needed_sparsity(skeleton, config.model_sparsity, config.keep_parameters, config.prune_embeddings)

@@ -8,11 +8,13 @@ __all__ = ['Masks', 'prunable_groups', 'prunable', 'apply_masks', 'inherited_mas
 
 # %% ../../nbs/api/sparsity/masks.ipynb #2eba9c15
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..config.errors import InputError
 from ..models.adapters import applied_weight, hold_zeros
@@ -22,16 +24,25 @@ from ..models.layers import blocks, linear_layers, unwrap
 Masks = dict[str, Tensor]
 
 
+def _prunable_blocks(model: nn.Module) -> list[nn.Module]:
+    if not isinstance(inner := unwrap(model), PreTrainedModel):
+        return list(linear_layers(inner).values())
+    if inner.config.is_encoder_decoder:
+        stacks = (child for part in (inner.get_encoder(), inner.get_decoder()) for child in part.children())
+        return [block for stack in stacks if isinstance(stack, nn.ModuleList) for block in stack]
+    return list(blocks(model))
+
+
 def prunable_groups(model: nn.Module, embeddings: bool = False) -> list[dict[str, nn.Module]]:
     "The layers of each block by name, and then the word embeddings as a group of their own."
-    layers, groups = linear_layers(model), []
-    for block in blocks(model):
-        inside = set(block.modules())
-        groups.append({name: layer for name, layer in layers.items() if layer in inside})
-    if embeddings:
-        table = unwrap(model).get_input_embeddings()
-        groups.append({name: layer for name, layer in unwrap(model).named_modules() if layer is table})
-    return groups
+    inner, names = unwrap(model), {layer: name for name, layer in linear_layers(model).items()}
+    groups = [{names[layer]: layer for layer in block.modules() if layer in names} for block in _prunable_blocks(model)]
+    if not embeddings:
+        return groups
+    tables = [layer for layer in inner.modules() if isinstance(layer, nn.Embedding)]
+    with suppress(AttributeError, NotImplementedError):
+        tables = [table for table in [inner.get_input_embeddings()] if hasattr(table, "weight")]
+    return [*groups, {name: layer for name, layer in inner.named_modules() if layer in tables}]
 
 
 def prunable(model: nn.Module, embeddings: bool = False) -> dict[str, nn.Module]:
@@ -86,7 +97,11 @@ class Target:
             scopes = list(zip(body, self.sparsity, strict=True))
         else:
             scopes = [({name: layer for group in body for name, layer in group.items()}, self.sparsity)]
-        return scopes + [(group, float(np.mean(self.sparsity))) for group in table]
+        return scopes + [(group, float(np.mean(self.sparsity))) for group in table if group]
+
+    def layers(self, model: nn.Module) -> dict[str, nn.Module]:
+        "All that are to be pruned, by name."
+        return prunable(model, self.embeddings)
 
     def by_layer(self, model: nn.Module) -> dict[str, float]:
         return {name: share for layers, share in self.scopes(model) for name in layers}
@@ -94,7 +109,7 @@ class Target:
 # %% ../../nbs/api/sparsity/masks.ipynb #04b95c26
 def keep_overall(scores: dict[str, Tensor], sparsity: float) -> Masks:
     "Drop the share `sparsity` with the lowest scores, wherever they are."
-    flat = torch.cat([score.flatten().cpu() for score in scores.values()]).numpy()
+    flat = torch.cat([score.flatten().float().cpu() for score in scores.values()]).numpy()
     kept = flat >= 0
     if (count := round(sparsity * len(flat))) > (gone := len(flat) - np.count_nonzero(kept)):
         # Among millions of equal scores, NumPy's AVX-512 selection is many times slower.
@@ -112,9 +127,8 @@ def keep_in_rows(scores: Tensor, sparsity: float, nm: tuple[int, int] | None = N
     "Drop the lowest scores of each output unit, or with `nm` of each group of m inputs."
     groups = scores.reshape(-1, nm[1]) if nm else scores
     best = groups.topk(nm[0] if nm else round((1 - sparsity) * scores.shape[1]), sorted=False).indices
-    return torch.zeros(groups.shape, dtype=torch.bool, device=scores.device).scatter_(1, best, True).view(
-        scores.shape
-    ) & (scores >= 0)
+    kept = torch.zeros_like(groups, dtype=torch.bool).scatter_(1, best, True)
+    return kept.reshape(scores.shape) & (scores >= 0)
 
 
 def excluding(scores: Tensor, kept: Tensor | None) -> Tensor:
@@ -122,11 +136,17 @@ def excluding(scores: Tensor, kept: Tensor | None) -> Tensor:
     return scores if kept is None else scores.masked_fill(~kept, -1)
 
 # %% ../../nbs/api/sparsity/masks.ipynb #a4628c16
-def magnitude_masks(model: nn.Module, target: Target, current: Masks, share: dict[str, float] | None = None) -> Masks:
-    "The masks that keep the largest weights of `current`. `share` gives each layer's scope a sparsity on the way."
+def magnitude_masks(
+    model: nn.Module, target: Target, current: Masks, share: dict[str, float] | None = None, given: Masks | None = None
+) -> Masks:
+    """The masks that keep the largest weights of `current`, or those with the highest `given` scores. `share` gives
+    each layer's scope a sparsity on the way."""
     masks = dict(current)
     for layers, sparsity in target.scopes(model):
-        scores = {name: excluding(applied_weight(layer).abs(), current.get(name)) for name, layer in layers.items()}
+        scores = {
+            name: excluding(given[name] if given else applied_weight(layer).abs(), current.get(name))
+            for name, layer in layers.items()
+        }
         if target.nm:
             final = {name: keep_in_rows(score, sparsity, target.nm) for name, score in scores.items()}
             if share is None:

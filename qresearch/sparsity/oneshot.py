@@ -9,7 +9,7 @@ __all__ = ['prune_magnitude', 'prune_wanda', 'prune_sparsegpt']
 import torch
 from torch import nn
 
-from ..models.surgery import matrix
+from ..models.layers import matrix
 from ..models.tokens import Tokens
 from .calibration import layer_hessians
 from qresearch.sparsity.masks import (

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..models.adapters import applied_weight
-from ..models.surgery import matrix
+from ..models.layers import matrix
 from qresearch.sparsity.masks import (
     Masks,
     Target,
@@ -58,10 +58,8 @@ class Static(Schedule):
         generator, shares, masks = torch.Generator().manual_seed(self.seed), self.target.by_layer(self.model), {}
         for name, layer in prunable(self.model, self.target.embeddings).items():
             weight = applied_weight(layer)
-            scores = excluding(
-                torch.rand(weight.shape, generator=generator).to(weight.device), self.inherited.get(name)
-            )
-            masks[name] = keep_in_rows(scores, shares[name], self.target.nm)
+            scores = torch.rand(weight.shape, generator=generator).to(weight.device)
+            masks[name] = keep_in_rows(excluding(scores, self.inherited.get(name)), shares[name], self.target.nm)
         return self.inherited | masks
 
 # %% ../../nbs/api/sparsity/schedules.ipynb #b5322923

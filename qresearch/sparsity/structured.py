@@ -8,36 +8,36 @@ __all__ = ['Loss', 'target_shape', 'remove_structures']
 # %% ../../nbs/api/sparsity/structured.ipynb #a5a0704a
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..config.errors import InputError, listing
-from ..models.layers import FAMILIES, blocks
+from ..config.messages import say
+from ..models.architectures import ARCHITECTURES
+from ..models.layers import architecture_of, blocks, matrix, watching_inputs
 from ..models.networks import network_for
-from ..models.surgery import ANATOMIES, keep_layers, keep_units, matrix, unit_counts
+from ..models.surgery import keep_layers, keep_units, unit_counts
 from ..models.tokens import Tokens
 
 # %% ../../nbs/api/sparsity/structured.ipynb #83b6a883
 def _weights_in(model: PreTrainedModel, kind: str) -> int:
-    unit = getattr(ANATOMIES[model.config.model_type], kind)
+    unit = getattr(ARCHITECTURES[model.config.model_type], kind)
     return sum(matrix(blocks(model)[0].get_submodule(path)).numel() for path in (*unit.makers, unit.reader))
 
 
 def target_shape(model: PreTrainedModel, sparsity: float, structures: tuple[str, ...]) -> dict[str, int]:
     "How many layers, and heads and neurons in each, are left at `sparsity`."
-    family = model.config.model_type
-    if family not in ANATOMIES or getattr(model.config, "inner_group_num", 1) != 1:
+    if not (architecture := architecture_of(model)) or getattr(model.config, "inner_group_num", 1) != 1:
         raise InputError(
-            f"pattern='structured' knows the architectures {listing(ANATOMIES)}, but not this {family!r}. "
+            f"pattern='structured' knows {listing(ARCHITECTURES)}, but not this {type(model).__name__}. "
             "Use another pattern."
         )
     now, kept = unit_counts(model), 1 - sparsity
     shape, attention, feed_forward = dict(now), _weights_in(model, "heads"), _weights_in(model, "neurons")
-    if "layers" in structures and not FAMILIES[family].shares_blocks:
+    if "layers" in structures and not architecture.shares_blocks:
         halfway = max(int(now["layers"] * math.sqrt(kept)), math.ceil(now["layers"] * kept - 1e-9))
         shape["layers"] = max(1, halfway if len(set(structures)) > 1 else round(now["layers"] * kept))
     budget = (attention + feed_forward) * now["layers"] * kept / shape["layers"]
@@ -90,20 +90,23 @@ def _best_layers(model: PreTrainedModel, count: int, tokens: Tokens, targets: Te
 
 # %% ../../nbs/api/sparsity/structured.ipynb #569e64db
 def _importance(model: PreTrainedModel, tokens: Tokens, targets: Tensor, loss: Loss) -> dict[str, Tensor]:
-    counts, anatomy = unit_counts(model), ANATOMIES[model.config.model_type]
+    counts, architecture = unit_counts(model), ARCHITECTURES[model.config.model_type]
     gates = {
         kind: torch.ones(counts["layers"], counts[kind], device=model.device, requires_grad=True)
         for kind in ("heads", "neurons")
     }
     totals = {kind: torch.zeros_like(gate) for kind, gate in gates.items()}
-    with ExitStack() as stack:
-        for kind, gate in gates.items():
-            for index, block in enumerate(blocks(model)):
+    readers = {
+        (kind, index): block.get_submodule(getattr(architecture, kind).reader)
+        for kind in gates
+        for index, block in enumerate(blocks(model))
+    }
 
-                def gated(layer: nn.Module, args: tuple, gate: Tensor = gate, index: int = index) -> Tensor:
-                    return args[0] * gate[index].repeat_interleave(args[0].shape[-1] // gate.shape[1])
+    def gated(key: tuple[str, int], inputs: Tensor) -> Tensor:
+        gate = gates[key[0]][key[1]].to(inputs.dtype)
+        return inputs * gate.repeat_interleave(inputs.shape[-1] // len(gate))
 
-                stack.enter_context(block.get_submodule(getattr(anatomy, kind).reader).register_forward_pre_hook(gated))
+    with watching_inputs(readers, gated), torch.enable_grad():
         for batch_loss in _losses(model, tokens, targets, loss, 96):
             for total, grad in zip(totals.values(), torch.autograd.grad(batch_loss, list(gates.values())), strict=True):
                 total += grad.abs()
@@ -115,6 +118,7 @@ def remove_structures(
 ) -> dict[str, Any]:
     "Cut a trained `model` down to `shape`, and say what was kept, by the original indices."
     before = unit_counts(model)
+    say("Ranking, to keep " + ", ".join(f"{shape[kind]:,} of {count:,} {kind}" for kind, count in before.items()))
     kept: dict[str, Any] = {"layers": _best_layers(model, shape["layers"], tokens, targets, loss)}
     keep_layers(model, kept["layers"])
     for kind, scores in _importance(model, tokens, targets, loss).items():

@@ -8,29 +8,28 @@ __all__ = ['open_study']
 # %% ../../nbs/api/studies/opening.ipynb #423d9c99
 import os
 from pathlib import Path
+from typing import Any
 
 from ..config.errors import InputError
+from ..config.files import read_stored
+from ..objectives.metrics import LOSSES
 from .search import Search
 from .shrink import Shrunk
-from .store import stored_study
+from .store import STUDY
 from .study import Study
 
 # %% ../../nbs/api/studies/opening.ipynb #c77d5ed6
-_KINDS: dict[str, type[Study | Search | Shrunk]] = {
-    "sweep": Study,
-    "comparison": Study,
-    "search": Search,
-    "shrink": Shrunk,
-}
+_KINDS: dict[str, Any] = {"sweep": Study, "comparison": Study, "search": Search, "shrink": Shrunk}
 
 
 def open_study(path: str | os.PathLike) -> Study | Search | Shrunk:
     "The finished sweep, comparison, search or shrink in the folder `path`."
     folder = Path(path).expanduser()
-    if "call" not in (stored := stored_study(folder) or {}):
+    if "call" not in (stored := read_stored(folder / STUDY)):
         raise InputError(
             f"{folder} holds no finished study. Give a study's folder, or repeat its command to finish it."
         )
     if stored["kind"] not in _KINDS:
         raise InputError(f"{folder} holds a {stored['kind']!r}, which this qresearch does not know. Upgrade qresearch.")
+    LOSSES.update(stored.get("losses", ()))
     return _KINDS[stored["kind"]](folder, stored)

@@ -6,8 +6,7 @@
 __all__ = ['Search', 'search']
 
 # %% ../../nbs/api/studies/search.ipynb #493b5688
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -18,28 +17,23 @@ from ..config.messages import quiet, say
 from ..config.parameters import PARAMETERS, parse_value
 from ..config.settings import check_section_free, find_settings, save_section, section_of
 from ..config.values import whole_number
-from ..models.hardware import restoring_process
-from ..objectives.metrics import merit
+from ..models.hardware import environment, restoring_process
+from ..objectives.metrics import is_loss, merit
 from ..report.page import Report
 from ..report.search import search_report, search_verdict
 from ..runs.entry import config_and_task
 from ..runs.folder import file_stem
 from ..runs.plan import Plan, make_plan
-from ..runs.record import environment
 from ..runs.sharing import identity_of
-from .settings import Settings, call_of, out_folder, split_settings, with_stored_defaults
+from .settings import OwnParameters, call_of, out_folder, split_settings, with_stored_defaults
 from .space import Dimension, parse_space, usual_space
-from .store import STUDY, check_study_folder, study_folder, write_study
+from .store import STUDY, Finished, check_study_folder, study_folder, write_study
 from .trials import Trials
 from .workers import POOL, Failure, check_backend, pool
 
 # %% ../../nbs/api/studies/search.ipynb #cad8b1c8
-@dataclass(frozen=True)
-class Search:
+class Search(Finished):
     "A finished search: its folder, and study.json."
-
-    path: Path
-    result: dict[str, Any]
 
     @property
     def name(self) -> str:
@@ -60,9 +54,6 @@ class Search:
     def report(self) -> Report:
         return search_report(self.result, self.path / "report.html")
 
-    def _repr_html_(self) -> str:
-        return self.report()["answer"]._repr_html_()
-
     def __repr__(self) -> str:
         return f"Search({self.path}): {search_verdict(self.result)}"
 
@@ -70,7 +61,7 @@ class Search:
 def _check_space(trials: Trials, plan: Plan, given: dict[str, Any]) -> None:
     for name in (name for name in trials.space if name in given):
         raise InputError(f"{name} is both given and searched. Leave it out in one place.")
-    if {"max_length", "model"} & set(trials.space) and trials.task.objective in ("mlm", "clm", "chat"):
+    if {"max_length", "model"} & set(trials.space) and plan.objective.scores_tokens:
         raise InputError(
             "A language model's loss is not comparable across max_length or model. Leave them out of space."
         )
@@ -99,7 +90,7 @@ def _space_of(space: Any, plan: Plan, given: dict[str, Any]) -> tuple[dict[str, 
     return usual, first if all(_within(usual[name], value) for name, value in first.items()) else None
 
 # %% ../../nbs/api/studies/search.ipynb #f85d6b7c
-_SETTINGS: Settings = POOL | {"trials": (20, whole_number(1))}
+_SETTINGS: OwnParameters = POOL | {"trials": (20, whole_number(1))}
 
 
 def _run_trials(trials: Trials, count: int, first: dict[str, Any] | None, where: dict[str, Any]) -> None:
@@ -150,7 +141,8 @@ def search(task: Any = None, *, space: Any = None, name: str | None = None, **pa
         stated = {key: str(dimension) for key, dimension in dimensions.items()}
         key = f"{file_stem(loaded.name)}-{digest([identity_of(plan), stated], 8)}"
         folder = out or settings.runs_folder(given.get("config")) / f"search-{key}"
-        trials = Trials(folder, config, loaded, dimensions, plan.config.select_by or plan.metric)
+        metric = plan.config.select_by or plan.metric
+        trials = Trials(folder, config, loaded, dimensions, metric, "minimize" if is_loss(metric) else "maximize")
         _check_space(trials, plan, given)
     if (earlier := check_study_folder(folder, "search")).get("key", key) != key:
         raise InputError(f"{folder} holds a search with another config, data or space. Choose another out.")
@@ -164,11 +156,8 @@ def search(task: Any = None, *, space: Any = None, name: str | None = None, **pa
         found: dict[str, Any] = _findings(trials, plan) | {"call": call, "key": key, "name": name, "space": stated}
         section = shared | section_of(found["trials"][found["best"]]["values"], settings)
         check_section_free(name, settings := find_settings(), ours)  # The file may have changed meanwhile.
-        found = write_study(
-            folder,
-            "search",
-            found | {"section": section, "first_is_given": bool(first), "defaults": plan.config.defaults},
-        )
+        found |= {"section": section, "first_is_given": bool(first), "defaults": plan.config.defaults}
+        found = write_study(folder, "search", found)
         save_section(name, section, settings)
     Search(folder, found).report().save()
     return Search(folder, found)

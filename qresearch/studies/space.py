@@ -10,9 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config.errors import InputError
-from ..config.parameters import DATA_PARAMETERS, PARAMETERS, Config, check_names, parse_value
+from qresearch.config.parameters import (
+    DATA_PARAMETERS,
+    MEASURING,
+    PARAMETERS,
+    QUANTIZING,
+    Config,
+    check_names,
+    parse_value,
+)
 from ..config.settings import spelled
-from ..runs.sharing import MEASURING, QUANTIZING
 from .settings import values_of
 
 # %% ../../nbs/api/studies/space.ipynb #fd78c7f6

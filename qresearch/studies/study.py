@@ -12,7 +12,6 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +19,15 @@ import pandas as pd
 
 from ..config.errors import InputError
 from ..config.files import shown, write_text
-from ..config.parameters import DATA_PARAMETERS, Config
+from ..config.parameters import DATA_PARAMETERS, MEASURING, Config
 from ..config.settings import find_settings
 from ..report.answer import compared
 from ..report.exports import latex_table, markdown_table, write_delimited
 from ..report.page import Report
 from ..report.sweep import summary_cells, sweep_report
 from ..runs.record import Run, open_run
-from ..runs.sharing import MEASURING
 from .settings import call_of
-from .store import inside, study_folder, write_study
+from .store import Finished, inside, study_folder, write_study
 from .summary import Cell, suite_averages, summary_lines
 
 # %% ../../nbs/api/studies/study.ipynb #64591a86
@@ -86,12 +84,8 @@ def _csv(frame: pd.DataFrame) -> str:
     return stream.getvalue()
 
 
-@dataclass(frozen=True)
-class Study:
+class Study(Finished):
     "A finished sweep or comparison: its folder, and study.json."
-
-    path: Path
-    result: dict[str, Any]
 
     def _place(self, cell: Cell) -> dict[str, Any]:
         values = {name: tuple(value) if isinstance(value, list) else value for name, value in cell["values"].items()}
@@ -151,9 +145,6 @@ class Study:
 
     def report(self) -> Report:
         return sweep_report(self.result, self.path / "report.html")
-
-    def _repr_html_(self) -> str:
-        return self.report()["answer"]._repr_html_()
 
     def __repr__(self) -> str:
         return f"Study({self.path}): {len(self.result['cells'])} cells, of which {len(self.failed)} failed"

@@ -6,7 +6,6 @@
 __all__ = ['Planned', 'plan_grid', 'sweep']
 
 # %% ../../nbs/api/studies/sweep.ipynb #1f77bbd1
-import os
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
@@ -17,6 +16,7 @@ from ..config.errors import InputError
 from ..config.messages import quiet, say
 from ..config.parameters import DATA_PARAMETERS, PARAMETERS, Config
 from ..config.settings import find_settings, make_config, spelled
+from ..config.values import is_named
 from ..data.catalog import SUITES, task_name
 from ..data.task import Task
 from ..models.hardware import restoring_process
@@ -84,7 +84,7 @@ def _refuse_mistakes(cells: list[Planned], excused: set[str]) -> None:
 
 def plan_grid(task: Any, parameters: dict[str, Any], folder: Path) -> tuple[list[Planned], list[str]]:
     "The cells, with the seeds of a setting together, and the suites that `task` names."
-    named = task is None or isinstance(task, str | int | os.PathLike | list | tuple)
+    named = is_named(task) or isinstance(task, list | tuple)
     given = ({"task": task} if named and task is not None else {}) | parameters
     values: dict[str, list[Any]] = {"config": config_names(given.pop("config", None))}
     values |= {name: values_of(name, value) for name, value in given.items()}

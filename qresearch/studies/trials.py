@@ -18,11 +18,9 @@ from optuna.trial import TrialState
 
 from ..config.files import digest, remove
 from ..config.messages import say
-from ..config.parameters import Config, parse_value
+from ..config.parameters import BARE, QUANTIZING, Config, parse_value, reset
 from ..data.task import Task
-from ..objectives.metrics import LOSSES
 from ..runs.experiment import run_task
-from ..runs.sharing import BARE, QUANTIZING
 from .space import Dimension
 from .workers import Failure, attempt
 from ..training.trainer import derived_seed
@@ -47,6 +45,7 @@ class Trials:
     task: Task
     space: dict[str, Dimension]
     metric: str
+    direction: Any
 
     def _study(self, place: int = 0) -> optuna.Study:
         file = str(self.folder / "optuna.log")
@@ -56,7 +55,7 @@ class Trials:
                 sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=derived_seed(self.config.seed, place)),
                 pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
                 study_name="qresearch",
-                direction="minimize" if self.metric in LOSSES else "maximize",
+                direction=self.direction,
                 load_if_exists=True,
             )
 
@@ -71,8 +70,7 @@ class Trials:
             study.tell(trial.number, state=TrialState.FAIL)
 
     def config_with(self, values: dict[str, Any]) -> Config:
-        unquantized = {name: getattr(Config, name) for name in QUANTIZING} | BARE
-        return replace(self.config, **unquantized, **values, selection_only=True, baseline=False, out=None)
+        return replace(reset(self.config, *QUANTIZING), **BARE, **values, selection_only=True, baseline=False, out=None)
 
     def _score(self, trial: optuna.Trial, values: dict[str, Any], runs: Path) -> float | None:
         told = {0, self.config.evaluations}
@@ -120,13 +118,9 @@ class Trials:
             {
                 "state": states[trial.state],
                 "values": {name: parse_value(name, value) for name, value in trial.params.items()},
-            }
-            | {
                 "score": trial.value,
                 "interval": trial.user_attrs.get("interval"),
                 "error": trial.user_attrs.get("error"),
-            }
-            | {
                 "curve": sorted(trial.intermediate_values.items()),
                 "seconds": trial.duration and trial.duration.total_seconds(),
             }

@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from pickle import PicklingError
 from queue import SimpleQueue
 from typing import Any
 
@@ -24,13 +26,14 @@ from joblib.externals import loky
 
 from ..config.errors import InputError, cause, without_secrets
 from ..config.files import DiskFullError
+from ..config.registry import registered, with_registered
 from ..config.values import choice, whole_number
 from ..models.allocator import release_memory
 from ..models.hardware import usable_threads
-from .settings import Settings
+from .settings import OwnParameters
 
 # %% ../../nbs/api/studies/workers.ipynb #3241d218
-POOL: Settings = {"workers": (0, whole_number(0, 4096)), "backend": ("local", choice("local", "ray"))}
+POOL: OwnParameters = {"workers": (0, whole_number(0, 4096)), "backend": ("local", choice("local", "ray"))}
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ def _local(workers: int) -> Iterator[Spread]:
         slot = idle.get()
         try:
             return pools[slot].submit(attempt, work, *job).result()
+        except PicklingError as error:
+            return Failure(f"It cannot be sent to a worker ({cause(error.__cause__ or error)}). Use workers=1.")
         except loky.BrokenProcessPool:
             pools[slot] = start(slot)
             return Failure("Its process died, most likely for want of memory. Use fewer workers.")
@@ -154,11 +159,8 @@ def check_backend(backend: str) -> None:
 @contextmanager
 def pool(workers: int, backend: str, mark: Path) -> Iterator[Spread | None]:
     "A function that does `work` with the arguments of each job, and returns when all are done."
-    if backend == "ray":
-        with _ray(workers, mark) as spread:
-            yield spread
-    elif (workers := workers or torch.cuda.device_count()) > 1:
-        with _local(workers) as spread:
-            yield spread
-    else:
+    if backend != "ray" and (workers := workers or torch.cuda.device_count()) < 2:
         yield None
+        return
+    with _ray(workers, mark) if backend == "ray" else _local(workers) as spread:
+        yield lambda work, jobs: spread(partial(with_registered, registered(), work), jobs)

@@ -13,15 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState
 from transformers import TrainingArguments
 
-from ..config.parameters import Config
+from ..config.parameters import TrainingParameters
 from ..models.hardware import Hardware
-from ..models.patches import import_bitsandbytes
+from ..models.patches import forget_accelerator, import_bitsandbytes
 
 # %% ../../nbs/api/training/arguments.ipynb #1787ea2f
-def step_counts(config: Config, rows: int) -> tuple[int, int]:
+def step_counts(config: TrainingParameters, rows: int) -> tuple[int, int]:
     "The optimizer steps of an epoch, and of the whole run."
     assert config.batch_size is not None
     per_epoch = math.ceil(rows / (config.batch_size * config.accumulate))
@@ -40,12 +39,12 @@ def one_cycle(warmup: float) -> Callable[[torch.optim.Optimizer, int], Any]:
 
 # %% ../../nbs/api/training/arguments.ipynb #e76043de
 def training_arguments(
-    config: Config, hardware: Hardware, steps: int, checkpoints: Path, **overrides: Any
+    config: TrainingParameters, hardware: Hardware, steps: int, checkpoints: Path, **overrides: Any
 ) -> TrainingArguments:
     precision = hardware.precision(config.precision)
     if "8bit" in config.optimizer:
         import_bitsandbytes()
-    AcceleratorState._reset_state(reset_partial_state=True)
+    forget_accelerator()
     arguments = partial(
         TrainingArguments,
         output_dir=str(checkpoints),

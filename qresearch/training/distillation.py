@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..config.parameters import Config
+from ..config.parameters import TrainingParameters
 from ..models.layers import blocks, is_causal, unwrap
 from ..models.packing import Network
 from ..models.tokens import Tokens
@@ -85,7 +85,12 @@ class Distiller(Plugin):
     "`states` is the student's list from `classified_states`."
 
     def __init__(
-        self, student: Network, states: list[Tensor], taught: TeacherOutputs, objective: Objective, config: Config
+        self,
+        student: Network,
+        states: list[Tensor],
+        taught: TeacherOutputs,
+        objective: Objective,
+        config: TrainingParameters,
     ) -> None:
         self.states, self.taught, self.objective, self.config = states, taught, objective, config
         self.outputs = torch.stack(taught.outputs)
@@ -95,16 +100,11 @@ class Distiller(Plugin):
             nn.Identity() if found.shape[2] == width else nn.Linear(width, found.shape[2], bias=False)
             for found in taught.states
         ]
-        self.maps = student.maps = nn.ModuleList(maps).to(
-            next(student.parameters()).device
-        )  # To be trained and checkpointed with it.
+        self.maps = student.maps = nn.ModuleList(maps).to(student.device)  # To be trained and checkpointed with it.
 
     def adjust_loss(self, losses: Tensor, outputs: Tensor, rows: Tensor, progress: float) -> Tensor:
-        mix, temperature, rows = (
-            along(self.config.distill_mix, progress),
-            along(self.config.temperature, progress),
-            rows.cpu(),
-        )
+        mix, temperature = along(self.config.distill_mix, progress), along(self.config.temperature, progress)
+        rows = rows.cpu()
         imitation = self.objective.imitation_loss(
             outputs, self.outputs[:, rows].to(outputs), self.weights.to(outputs), temperature
         )
@@ -112,7 +112,6 @@ class Distiller(Plugin):
         for weight, project, answers in zip(self.weights.tolist(), self.maps, self.taught.states, strict=False):
             ours = nn.functional.normalize(project(torch.stack(self.states, 1).float()), dim=-1)
             layers = [-(-(index + 1) * answers.shape[1] // ours.shape[1]) - 1 for index in range(ours.shape[1])]
-            losses = losses + self.config.distill_hidden * weight * (
-                ours - answers[rows][:, layers].to(ours)
-            ).square().sum(-1).mean(-1)
+            distances = (ours - answers[rows][:, layers].to(ours)).square().sum(-1).mean(-1)
+            losses = losses + self.config.distill_hidden * weight * distances
         return losses

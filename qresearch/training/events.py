@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import InputError, cause
-from ..config.files import explaining_full_disk, read_json, write_json
+from ..config.files import explaining_full_disk, read_json, read_lines, write_json
 from ..config.messages import say
 
 # %% ../../nbs/api/training/events.ipynb #030c0e0c
@@ -37,10 +37,12 @@ def checked_callbacks(callbacks: Any) -> tuple[Callback, ...]:
 
 @dataclass(frozen=True)
 class Events:
-    file: Path
+    file: Path | None
     callbacks: Sequence[Callback] = ()
 
     def __call__(self, kind: str, **facts: Any) -> None:
+        if self.file is None:
+            return
         line = json.dumps({"event": kind, "time": time.time()} | facts, ensure_ascii=False)
         with explaining_full_disk(self.file), self.file.open("a+b") as log:
             if kind == "start":  # A full disk may have left half a line.
@@ -53,8 +55,8 @@ class Events:
 
 def working_seconds(file: Path) -> float:
     "The time that a run took by its log, without the pauses between an interruption and the next start."
-    events = [json.loads(line) for line in file.read_bytes().splitlines()]
-    return sum(after["time"] - before["time"] for before, after in pairwise(events) if after["event"] != "start")
+    pairs = pairwise(read_lines(file))
+    return sum(after["time"] - before["time"] for before, after in pairs if after["event"] != "start")
 
 # %% ../../nbs/api/training/events.ipynb #3b5a3a4b
 def numbers_of(event: dict[str, Any]) -> dict[str, float]:
@@ -110,10 +112,8 @@ def _mlflow(folder: Path, config: dict[str, Any]) -> Iterator[Log]:
 def _wandb(folder: Path, config: dict[str, Any]) -> Iterator[Log]:
     import wandb
 
-    entry, project = (
-        _entry(folder, "wandb", partial(secrets.token_hex, 8)),
-        os.environ.get("WANDB_PROJECT", "qresearch"),
-    )
+    entry = _entry(folder, "wandb", partial(secrets.token_hex, 8))
+    project = os.environ.get("WANDB_PROJECT", "qresearch")
     with wandb.init(
         project=project, id=entry, name=folder.name, dir=folder, config=config, resume="allow", reinit="create_new"
     ) as run:

@@ -15,8 +15,7 @@ from torch import nn
 from transformers import get_linear_schedule_with_warmup
 
 from ..models.features import inputs_to, mean_features
-from ..models.layers import blocks, head_names, is_causal, unwrap
-from ..models.loading import output_layer
+from ..models.layers import blocks, head_names, is_causal, output_layer, unwrap
 from ..models.packing import Classifier
 from ..models.tokens import Tokens, ragged
 from .plugin import trained_parameters

@@ -7,27 +7,27 @@ __all__ = ['Job', 'parameter_counts', 'make_trainer', 'fit']
 
 # %% ../../nbs/api/training/fit.ipynb #b8e1423e
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..config.files import Result
 from ..config.messages import say
-from ..config.parameters import Config
+from ..config.parameters import PruningParameters, TrainingParameters
 from ..config.process import process_count
 from ..models.hardware import Hardware
 from ..models.layers import unwrap
 from ..models.packing import Network
 from ..objectives.base import Examples, Objective
-from ..sparsity.callback import Pruner
 from ..sparsity.census import count_weights
 from ..sparsity.masks import Masks
-from ..sparsity.schedules import Schedule
-from ..sparsity.table import PRUNINGS, target_of
+from ..sparsity.table import prunes_in_training
 from .arguments import one_cycle, step_counts, training_arguments
 from .checkpoints import checkpoint_step, last_good_checkpoint
 from .distillation import Distiller, TeacherOutputs, classified_states
@@ -35,7 +35,7 @@ from .embeddings import LazyEmbeddings, word_table
 from .events import Events
 from .monitor import BestEpoch, Progress
 from .parallel import on_rank_zero, start_alike
-from .plugin import Plugin, RowWeights
+from .plugin import Plugin, Pruner, RowWeights
 from .probes import NextSentence, Overlap
 from .trainer import RaggedTrainer
 
@@ -47,14 +47,15 @@ class Job:
 
     model: nn.Module
     objective: Objective
-    config: Config
+    config: TrainingParameters
     hardware: Hardware
     train: Examples
     fresh_head: bool
     inherited: Masks
     taught: TeacherOutputs | None = None
     separator: int | None = None
-    head_start: Callable[[], str] | None = None
+    head_start: Callable[["Job"], str] | None = None
+    pruning: PruningParameters = PruningParameters()
 
     def network(self) -> Network:
         if self.config.compile:  # The compiler cannot trace our attention and kernels, and brings its own.
@@ -75,107 +76,81 @@ def parameter_counts(model: nn.Module) -> dict[str, Any]:
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     return {"trainable_parameters": trainable, "parameters_by_dtype": dict(by_dtype)}
 
-# %% ../../nbs/api/training/fit.ipynb #993a0b52
-def _schedule(job: Job, steps: int) -> Schedule | None:
-    config = job.config
-    kind = PRUNINGS[config.pruning].schedule if config.pruning else None
-    if kind is None:
-        return Schedule(job.model, job.inherited) if job.inherited else None
-    first, last = int(config.prune_start * steps), max(1, int(config.prune_end * steps))
-    every = config.prune_every or max(1, min(100, (last - first) // kind.changes))
-    return kind(job.model, job.inherited, target_of(config), first, last, every, config.seed)
-
-
+# %% ../../nbs/api/training/fit.ipynb #38ee963b
 def make_trainer(
     job: Job,
     network: Network,
     steps: int,
     checkpoints: Path,
     plugins: list[Plugin],
-    scaling: tuple[float, float],
-    scheduler: Any = None,
+    scaling: tuple[float, float] = (0, 1),
 ) -> RaggedTrainer:
-    config, (offset, scale) = job.config, scaling
+    config, (offset, scale), plugins = job.config, scaling, list(plugins)
     targets = torch.from_numpy(job.train.targets if scaling == (0, 1) else (job.train.targets - offset) / scale)
-    scheduler = scheduler or (one_cycle(config.warmup) if config.schedule == "one_cycle" else None)
-    arguments = training_arguments(config, job.hardware, steps, checkpoints)
     if (weights := job.objective.row_weights(job.train.targets)) is not None:
-        plugins = [*plugins, RowWeights(torch.from_numpy(weights))]
+        plugins.append(RowWeights(torch.from_numpy(weights)))
     if config.lazy_embeddings and (table := word_table(job.model)):
-        dense = job.hardware.device != "cpu" or config.compile or config.prune_embeddings
-        plugins = [*plugins, LazyEmbeddings(table, sparse=not dense)]
-    return RaggedTrainer(
-        network,
-        arguments,
-        job.train.tokens,
-        targets,
-        job.objective.loss,
-        plugins,
-        config.head_lr_factor or 1,
-        scheduler,
-    )
+        dense = job.hardware.device != "cpu" or config.compile or job.pruning.prune_embeddings
+        plugins.append(LazyEmbeddings(table, sparse=not dense))
+    arguments = training_arguments(config, job.hardware, steps, checkpoints)
+    trainer = RaggedTrainer(network, arguments, job.train.tokens, targets, job.objective.loss, plugins)
+    trainer.head_lr_factor = config.head_lr_factor or 1
+    trainer.make_scheduler = one_cycle(config.warmup) if config.schedule == "one_cycle" else None
+    return trainer
 
-# %% ../../nbs/api/training/fit.ipynb #76aaec15
-def fit(
-    job: Job, validation: Examples, checkpoints: Path, events: Events | None = None
-) -> tuple[dict[str, Any], Masks]:
+
+def _loss_terms(job: Job, network: Network, scaling: tuple[float, float], stack: ExitStack) -> Iterator[Plugin]:
+    config, (offset, scale) = job.config, scaling
+    if job.taught:
+        states = stack.enter_context(classified_states(network)) if job.taught.states else []
+        taught = TeacherOutputs([(outputs - offset) / scale for outputs in job.taught.outputs], job.taught.states)
+        yield Distiller(network, states, taught, job.objective, config)
+    if config.overlap_loss and job.separator is not None:
+        yield stack.enter_context(Overlap(network, job.separator, config.overlap_loss).watching())
+    if config.next_sentence:
+        yield stack.enter_context(NextSentence(network).watching())
+
+
+def _validate(job: Job, network: Network, rows: Examples, scaling: tuple[float, float]) -> dict[str, Any]:
+    counted, outputs = count_weights(job.model, job.pruning.prune_embeddings), job.objective.outputs(network, rows)
+    metrics = job.objective.all_scores(outputs if scaling == (0, 1) else outputs * scaling[1] + scaling[0], rows.truths)
+    return {"metrics": metrics, "sparsity": counted["sparsity"], "nonzero": counted["nonzero"]}
+
+# %% ../../nbs/api/training/fit.ipynb #993a0b52
+def fit(job: Job, validation: Examples, checkpoints: Path, events: Events | None = None) -> tuple[Result, Masks]:
     "Train `job.model` in place, from its last checkpoint if it has one. Returns the run's record, and the masks."
-    config, network = job.config, job.network()
-    counts = parameter_counts(network)
+    config, network, events = job.config, job.network(), events or Events(None)
+    counts, precision = parameter_counts(network), job.hardware.precision(config.precision)
     checkpoint = on_rank_zero(lambda: last_good_checkpoint(checkpoints))
-    start = job.head_start() if job.head_start and not checkpoint else None
-    fresh_head = job.fresh_head and not job.head_start
+    start = job.head_start(job) if job.head_start and not checkpoint else None
     start_alike(network)
     per_epoch, steps = step_counts(config, len(job.train.tokens))
-    schedule, precision = _schedule(job, steps), job.hardware.precision(config.precision)
-    pruner = Pruner(schedule) if schedule else None
+    has_masks = job.inherited or prunes_in_training(job.pruning, "none")
+    pruner = Pruner(job.model, job.pruning, steps, job.inherited, config.seed) if has_masks else None
     dtypes = ", ".join(f"{count:,} {name}" for name, count in counts["parameters_by_dtype"].items())
-    say(
-        f"Training {counts['trainable_parameters']:,} parameters (the model has {dtypes}): "
-        f"{steps:,} steps, {network.path}, {precision}"
-    )
+    size = f"{counts['trainable_parameters']:,} parameters (the model has {dtypes})"
+    say(f"Training {size}: {steps:,} steps, {network.path}, {precision}")
     if job.hardware.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-
     with ExitStack() as stack:
-        offset, scale = stack.enter_context(job.objective.training(job.model, job.train.targets, fresh_head))
+        fresh_head = job.fresh_head and not job.head_start
+        scaling = stack.enter_context(job.objective.training(job.model, job.train.targets, fresh_head))
         stack.enter_context(network.running())
         if config.gradient_checkpointing:
             unwrap(job.model).activation_checkpointing_enable({"use_reentrant": False})
             stack.callback(unwrap(job.model).activation_checkpointing_disable)
-
-        def score() -> dict[str, Any]:
-            counted = count_weights(job.model, config.prune_embeddings)
-            outputs = job.objective.outputs(network, validation)
-            metrics = job.objective.score(
-                outputs if (offset, scale) == (0, 1) else outputs * scale + offset, validation.truths
-            )
-            return {"metrics": metrics, "sparsity": counted["sparsity"], "nonzero": counted["nonzero"]}
-
-        progress = Progress(job.hardware.device, lambda: {"sparsity": pruner.sparsity} if pruner else {}, events)
-        best = BestEpoch(
-            network,
-            score,
+        score, metric = (
+            partial(_validate, job, network, validation, scaling),
             config.select_by or job.objective.metrics[0],
-            per_epoch,
-            schedule.reached if schedule else lambda step: True,
-            events,
-            config.evaluations,
-            config.patience or 0,
         )
-        plugins: list[Plugin] = [progress, best, *([pruner] if pruner else [])]
-        if job.taught:
-            states = stack.enter_context(classified_states(network)) if job.taught.states else []
-            taught = TeacherOutputs([(outputs - offset) / scale for outputs in job.taught.outputs], job.taught.states)
-            plugins.append(Distiller(network, states, taught, job.objective, config))
-        if config.overlap_loss and job.separator is not None:
-            plugins.append(stack.enter_context(Overlap(network, job.separator, config.overlap_loss).watching()))
-        if config.next_sentence:
-            plugins.append(stack.enter_context(NextSentence(network).watching()))
-        trainer = make_trainer(job, network, steps, checkpoints, plugins, (offset, scale))
-
-        resumed = checkpoint_step(checkpoint) if checkpoint else 0
-        if checkpoint:
+        eligible, progress = (
+            pruner.schedule.reached if pruner else lambda step: True,
+            Progress(job.hardware.device, events),
+        )
+        best = BestEpoch(network, score, metric, per_epoch, eligible, events, config.evaluations, config.patience or 0)
+        plugins = [*filter(None, [pruner]), progress, best, *_loss_terms(job, network, scaling, stack)]
+        trainer = make_trainer(job, network, steps, checkpoints, plugins, scaling)
+        if resumed := checkpoint_step(checkpoint) if checkpoint else 0:
             say(f"Resuming from step {resumed:,}")
         if checkpoint and (resumed >= steps or config.patience):  # Training may be over, and then loads nothing.
             trainer._load_from_checkpoint(str(checkpoint))
@@ -185,20 +160,14 @@ def fit(
         if resumed < steps and not best.exhausted:
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         best.keep_best()
-
     assert best.best is not None
-    record = {
-        "steps": best.evaluations[-1]["step"],
-        "seconds": progress.seconds,
-        "examples_per_second": progress.examples / progress.seconds,
-    }
-    record |= {"peak_bytes": progress.peak_bytes, "resumed_from_step": resumed, "best_step": best.best["step"]}
-    details = {
+    record = progress.facts() | counts | {"steps": best.evaluations[-1]["step"], "best_step": best.best["step"]}
+    record |= {"examples_per_second": record.pop("examples") / progress.seconds, "resumed_from_step": resumed}
+    record |= {
         "path": network.path,
         "precision": precision,
         "processes": process_count(),
-        "left_out": {reason: count for reason, count in job.train.left_out.items() if count},
-        "history": progress.history,
         "evaluations": best.evaluations,
     }
-    return record | counts | details, pruner.masks if pruner else {}
+    record["left_out"] = {reason: count for reason, count in job.train.left_out.items() if count}
+    return record, pruner.masks if pruner else {}

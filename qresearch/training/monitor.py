@@ -8,6 +8,7 @@ __all__ = ['CHECKPOINT_SECONDS', 'Progress', 'BestEpoch']
 # %% ../../nbs/api/training/monitor.ipynb #a6c5df60
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -16,21 +17,15 @@ from torch import Tensor, nn
 
 from ..config.messages import say
 from ..models.hardware import used_memory
-from ..objectives.metrics import LOSSES
+from ..objectives.metrics import merit
+from .events import Events
 from .parallel import on_rank_zero
 from .plugin import Plugin, load_weights, trained_weights
 
 # %% ../../nbs/api/training/monitor.ipynb #e1803e3a
-def _unheard(kind: str, **facts: Any) -> None: ...
-
-
 class Progress(Plugin):
-    "`observe` adds facts, such as the sparsity, to each entry of the history."
-
-    def __init__(
-        self, device: str, observe: Callable[[], dict[str, Any]] = dict, emit: Callable[..., None] | None = None
-    ) -> None:
-        self.device, self.observe, self.emit = device, observe, emit or _unheard
+    def __init__(self, device: str, emit: Events | None = None) -> None:
+        self.device, self.emit = device, emit or Events(None)
         self.history: list[dict[str, Any]] = []
         self.seconds, self.examples, self.peak_bytes = 0.0, 0, 0
         self._began = self._said = 0.0
@@ -57,9 +52,8 @@ class Progress(Plugin):
         if "loss" not in logs:
             return
         step = state.global_step
-        self.history.append(
-            {"step": step, "epoch": state.epoch, "loss": logs["loss"], "lr": logs["learning_rate"]} | self.observe()
-        )
+        entry = {"step": step, "epoch": state.epoch, "loss": logs["loss"], "lr": logs["learning_rate"]}
+        self.history.append(entry | {name: logs[name] for name in logs.keys() & {"sparsity"}})
         self.emit("step", **self.history[-1], steps=args.max_steps)
         if time.monotonic() - self._said > 10:
             self._said, left = time.monotonic(), timedelta(seconds=round(self.seconds / step * (args.max_steps - step)))
@@ -69,12 +63,7 @@ class Progress(Plugin):
             )
 
     def facts(self) -> dict[str, Any]:
-        return {
-            "seconds": self.seconds,
-            "examples": self.examples,
-            "peak_bytes": self.peak_bytes,
-            "history": self.history,
-        }
+        return {name: getattr(self, name) for name in ("seconds", "examples", "peak_bytes", "history")}
 
     def restore(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
         for name in self.facts():
@@ -84,29 +73,27 @@ class Progress(Plugin):
 CHECKPOINT_SECONDS = 180
 
 
+@dataclass(eq=False)
 class BestEpoch(Plugin):
-    def __init__(
-        self,
-        model: nn.Module,
-        score: Callable[[], dict[str, Any]],
-        metric: str,
-        steps_per_epoch: int,
-        eligible: Callable[[int], bool],
-        emit: Callable[..., None] | None = None,
-        times: int = 0,
-        patience: int = 0,
-    ) -> None:
-        self.model, self.score, self.metric, self.emit = model, score, metric, emit or _unheard
-        self.steps_per_epoch, self.times, self.eligible = steps_per_epoch, times, eligible
-        self.patience = patience
+    model: nn.Module
+    score: Callable[[], dict[str, Any]]
+    metric: str
+    steps_per_epoch: int
+    eligible: Callable[[int], bool]
+    emit: Events = Events(None)
+    times: int = 0
+    patience: int = 0
+
+    def __post_init__(self) -> None:
         self.evaluations: list[dict[str, Any]] = []
         self.best: dict[str, Any] | None = None
         self.weights: dict[str, Tensor] = {}
         self._saved = time.monotonic()
 
     def _rank(self, entry: dict[str, Any]) -> tuple[float, bool, float]:
-        loss = entry["metrics"]["loss"]
-        return -loss if self.metric in LOSSES else entry["metrics"][self.metric], entry["step"] > 0, -loss
+        scores = entry["metrics"]
+        ranked = "loss" if self.metric == "perplexity" else self.metric  # Which is capped.
+        return merit(scores[ranked], ranked), entry["step"] > 0, -scores["loss"]
 
     def evaluate(self, step: int, last: int, **facts: Any) -> None:
         entry: dict[str, Any] = {"step": step} | facts | self.score()

@@ -67,10 +67,8 @@ class Overlap(Probed):
         shared = shared_tokens(self.batch["input_ids"], lengths, self.separator).float()
         errors = nn.functional.binary_cross_entropy_with_logits(said, shared, reduction="none")
         self.states.clear()
-        return (
-            losses
-            + self.weight * torch.zeros_like(losses).index_add(0, torch.repeat_interleave(lengths), errors) / lengths
-        )
+        summed = torch.zeros_like(losses).index_add(0, torch.repeat_interleave(lengths), errors)
+        return losses + self.weight * summed / lengths
 
 # %% ../../nbs/api/training/probes.ipynb #aa56a64b
 class NextSentence(Probed):

@@ -8,7 +8,7 @@ __all__ = ['derived_seed', 'EpochSampler', 'part_size', 'split_by_tokens', 'para
 
 # %% ../../nbs/api/training/trainer.ipynb #b4dd0686
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,9 +28,10 @@ from ..config.process import is_rank_zero, process_count, rank
 from ..models.allocator import HoleCollector
 from ..models.layers import head_names, unwrap
 from ..models.tokens import Tokens
+from ..sparsity.structured import Loss
 from .checkpoints import drop_old_checkpoints, seal
 from .parallel import average_gradients, own_share
-from .plugin import Plugin, load_weights, trained_weights
+from .plugin import Plugin, load_weights, trained_parameters, trained_weights
 
 # %% ../../nbs/api/training/trainer.ipynb #bf6a743c
 def derived_seed(*parts: int) -> int:
@@ -73,7 +74,7 @@ def parameter_groups(trained: nn.Module, model: nn.Module, args: Any, head_lr_fa
     "The optimizer's groups for `trained`, which holds `model`."
     head = {parameter for name in head_names(model) for parameter in unwrap(model).get_submodule(name).parameters()}
     groups: dict[tuple[bool, bool], list[Tensor]] = {}
-    for parameter in filter(lambda parameter: parameter.requires_grad, trained.parameters()):
+    for parameter in trained_parameters(trained):
         groups.setdefault((parameter in head, parameter.dim() > 1), []).append(parameter)
     return [
         {
@@ -103,24 +104,14 @@ def clip_gradients(parameters: Iterable[Tensor], most: float) -> Tensor:
 class RaggedTrainer(Trainer):
     "Trains a `Network`. `loss` gives one loss for each row."
 
-    loss_is_scaled_for_ga = True
+    loss_is_scaled_for_ga, head_lr_factor = True, 1.0
+    make_scheduler: Callable[[torch.optim.Optimizer, int], Any] | None = None
 
     def __init__(
-        self,
-        network: nn.Module,
-        args: Any,
-        tokens: Tokens,
-        targets: Tensor,
-        loss: Callable[[Tensor, Tensor], Tensor],
-        plugins: Sequence[Plugin] = (),
-        head_lr_factor: float = 1.0,
-        scheduler: Callable[[torch.optim.Optimizer, int], Any] | None = None,
+        self, network: nn.Module, args: Any, tokens: Tokens, targets: Tensor, loss: Loss, plugins: list[Plugin]
     ) -> None:
-        super().__init__(
-            network, args, data_collator=self._collate, train_dataset=range(len(tokens)), callbacks=list(plugins)
-        )
+        super().__init__(network, args, self._collate, range(len(tokens)), callbacks=plugins)
         self.tokens, self.targets, self.row_loss, self.plugins = tokens, targets, loss, plugins
-        self.head_lr_factor, self.make_scheduler = head_lr_factor, scheduler
         self.steps_per_epoch = -(-len(tokens) // (args.train_batch_size * args.gradient_accumulation_steps))
         self._seeded_step, self._collect_holes = -1, HoleCollector()
         self.remove_callback(PrinterCallback)
@@ -145,10 +136,8 @@ class RaggedTrainer(Trainer):
         most = part_size(unwrap(self.model.model).config) if self.args.device.type == "cpu" else math.inf
         total = torch.zeros((), device=self.args.device)
         for part in split_by_tokens(rows, self.tokens.lengths[rows], most) if len(rows) else ():
-            batch = self.tokens.in_epoch(self._epoch()).batch(part) | {
-                "rows": torch.from_numpy(part),
-                "labels": self.targets[part],
-            }
+            batch = self.tokens.in_epoch(self._epoch()).batch(part)
+            batch |= {"rows": torch.from_numpy(part), "labels": self.targets[part]}
             total += super().training_step(model, batch, num_items_in_batch)
         if self.accelerator.sync_gradients:
             average_gradients(self.model)
@@ -240,10 +229,8 @@ class RaggedTrainer(Trainer):
         load_weights(self.model, load_file(folder / "model.safetensors"))
         for plugin in self.plugins:
             name = type(plugin).__name__
-            plugin.restore(
-                {key: value.clone() for key, value in load_file(folder / f"{name}.safetensors").items()},
-                read_json(folder / f"{name}.json"),
-            )
+            tensors = {key: value.clone() for key, value in load_file(folder / f"{name}.safetensors").items()}
+            plugin.restore(tensors, read_json(folder / f"{name}.json"))
         self.state = TrainerState.load_from_json(str(folder / "trainer_state.json"))
 
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, time
 from typing import Any
 
+import pandas as pd
+
 from ...config.errors import InputError, listing, suggestion
 
 # %% ../../../nbs/api/data/formats/table.ipynb #d589577b
@@ -78,6 +80,17 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    def frame(self) -> pd.DataFrame:
+        "Its cells as text; lists and objects as such."
+        return pd.DataFrame({name: self.cells(name) for name in self.names})
+
+    def cells(self, *names: str) -> list[Any] | None:
+        "The first of the columns `names` that it has, with its lists and objects as such."
+        if (name := next((self.find(name) for name in names if self.matches(name)), None)) is None:
+            return None
+        found = self.columns[self.names.index(name)]
+        return [json.loads(cell) if name in self.nested and cell[:1] in ("[", "{") else cell for cell in found]
 
     def place(self, row: int) -> str:
         return f"{self.source}, {self.unit} {self.lines[row]}"

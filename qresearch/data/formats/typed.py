@@ -59,15 +59,8 @@ def memory_table(source: str, rows: Any) -> Table:
     nested = {
         name for name, cells in zip(names, values, strict=True) if any(map(pd.api.types.is_list_like, cells[:100]))
     }
-    return Table(
-        source,
-        names,
-        [[cell_text(value) for value in cells] for cells in values],
-        range(1, len(rows) + 1),
-        "row",
-        [],
-        nested,
-    )
+    columns = [[cell_text(value) for value in cells] for cells in values]
+    return Table(source, names, columns, range(1, len(rows) + 1), "row", nested=nested)
 
 # %% ../../../nbs/api/data/formats/typed.ipynb #edda557a
 def _sheets(raw: bytes, stored_values: bool) -> dict[str, list[tuple]]:

@@ -6,7 +6,9 @@
 __all__ = ['reranked', 'Completion']
 
 # %% ../../../nbs/api/objectives/kg/objective.ipynb #6d56eb42
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,16 +21,16 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from ...config.errors import InputError, suggestion
-from ...config.files import atomic_write, read_json, write_json
-from ...config.parameters import Config
+from ...config.files import Result, atomic_write, read_json, write_json
 from ...data.task import Task, texts_of
 from ...models.cache import cached_arrays
 from ...models.source import Source
 from ...models.tokens import ragged
-from ..base import Examples, listed_inputs
+from ..base import Chart, Evidence, Examples, Predictions, listed_inputs
 from .reader import GraphAdapter, GraphReader, KnowledgeGraph, Query, prompt
+from .rows import graph_task
 from .transe import Vectors, rank_scores, read_vectors, require_pykeen, train_vectors
-from ..lm.modelling import GENERATIVE_MODEL, TokenLoss, token_examples
+from ..lm.modelling import TokenLoss, token_examples
 
 # %% ../../../nbs/api/objectives/kg/objective.ipynb #e0ee22dd
 def reranked(rank: int, picked: int) -> int:
@@ -44,34 +46,33 @@ _NAMES, _TENSORS = "graph/names.json", "graph/adapter.safetensors"
 class Completion(TokenLoss):
     metrics = ("mrr", "hits@1", "hits@3", "hits@10", "loss")
     parameters, few_rows, before = ("graph_embeddings", "graph_norm", "candidates"), 20, "the graph model alone"
-    defaults = {"model": GENERATIVE_MODEL, "max_length": 512, "batch_size": 8, "epochs": 1}
+    read, scores_tokens, trains_on_its_loss = staticmethod(graph_task), False, False
+    file_obstacle = "A graph's queries are not read from a file. Use qr.load(run).predict([(head, relation, None)])."
     graph_obstacle = "the graph's vectors go into its embeddings"
 
-    def prepare(self, config: Config, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
-        super().prepare(config, task, source, tokenizer)
+    def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().prepare(task, source, tokenizer)
         self.graph, self.task = KnowledgeGraph(**task.graph, triples=np.zeros(0)), task
         ids = [
             [self._number(kind, name) for kind, name in zip(("entities", "relations", "entities"), row, strict=True)]
             for row in texts_of(task.splits["train"])
         ]
-        self.graph, counts = (
-            KnowledgeGraph(**task.graph, triples=np.array(ids)),
-            {kind: len(found["ids"]) for kind, found in task.graph.items()},
-        )
-        self.about |= {"graph": task.fingerprint, "width": source.config.hidden_size, "seed": config.seed}
-        if source.folder and source.saved.get("graph") == task.fingerprint and not config.graph_embeddings:
+        self.graph = replace(self.graph, triples=np.array(ids))
+        counts, file = {kind: len(found["ids"]) for kind, found in task.graph.items()}, self.about["graph_embeddings"]
+        self.about |= {"graph": task.fingerprint, "width": source.config.hidden_size}
+        if source.folder and source.saved.get("graph") == task.fingerprint and not file:
             self.about["graph_norm"] = source.saved["graph_norm"]
             self.load(source.folder)
-        elif config.method == "none":
+        elif self.about["method"] == "none":
             raise InputError(
                 f"method='none' needs a run on this graph, and {source.location} is none. Fine-tune it first."
             )
-        elif config.graph_embeddings:
-            arrays = read_vectors(Path(config.graph_embeddings).expanduser(), counts)
+        elif file:
+            arrays = read_vectors(Path(file).expanduser(), counts)
             self._arrays: Callable[[], dict[str, np.ndarray]] = lambda: arrays
         else:
             require_pykeen()
-            settings = (self.graph.triples, counts, config.graph_norm, config.seed)
+            settings = (self.graph.triples, counts, self.about["graph_norm"], self.about["seed"])
             self._arrays = lambda: cached_arrays("transe", [ids, *settings[1:]], lambda: train_vectors(*settings))
 
     @cached_property
@@ -87,12 +88,9 @@ class Completion(TokenLoss):
 
     def save(self, folder: Path) -> None:
         write_json(folder / _NAMES, {"entities": self.graph.entities, "relations": self.graph.relations})
+        tensors = {name: value.cpu() for name, value in self.adapter.state_dict().items()}
         with atomic_write(folder / _TENSORS) as draft:
-            save_file(
-                {name: value.cpu() for name, value in self.adapter.state_dict().items()}
-                | {"triples": torch.tensor(self.graph.triples)},
-                draft,
-            )
+            save_file(tensors | {"triples": torch.tensor(self.graph.triples)}, draft)
 
     def load(self, folder: Path) -> None:
         names, stored = read_json(folder / _NAMES), load_file(folder / _TENSORS)
@@ -134,11 +132,8 @@ class Completion(TokenLoss):
         texts = [f" {self.graph.entities['names'][entity]}" for entity in candidates]
         names = [[*ids, tokenizer.eos_token_id] for ids in tokenizer(texts, add_special_tokens=False).input_ids]
         room = self.about["max_length"] - max(map(len, names))
-        return {
-            "prompt": prompt(tokenizer, self.graph, query, candidates, room),
-            "candidates": candidates,
-            "names": names,
-        }
+        asked = prompt(tokenizer, self.graph, query, candidates, room)
+        return {"prompt": asked, "candidates": candidates, "names": names}
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
         sequences, truths = [], []
@@ -213,3 +208,19 @@ class Completion(TokenLoss):
             "queries": len(ranks),
             "among_candidates": float((ranks <= self.about["candidates"]).mean()),
         }
+
+    @classmethod
+    def evidence(cls, result: Result, predictions: Predictions) -> Evidence:
+        facts, most = result["data"]["facts"], result["config"]["candidates"]
+        alone = ", ".join(
+            f"{name.replace('mrr', 'MRR')} {100 * value:.1f}" for name, value in facts["graph_model"].items()
+        )
+        text = (
+            f"Ranks are filtered: a query's other true answers are left out. On all {facts['queries']:,} test queries "
+            f"the graph model alone has {alone}. It puts the answer among the {most} candidates for "
+            f"{facts['among_candidates']:.1%} of them; re-ranking cannot reach the rest."
+        )
+        counts = Counter(min(row["rank"], most + 1) for row in predictions)
+        caption = f"{result['main']} ranks the answer first for {counts[1]:,} of {len(predictions):,} queries."
+        caption += f" Ranks beyond {most} are counted as {most + 1}."
+        return [text, Chart("bars", list(counts), list(counts.values()), "the answer's rank", "queries", caption)]

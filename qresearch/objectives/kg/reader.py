@@ -94,9 +94,9 @@ def prompt(
             f"A query with its candidates needs {-spare} more tokens than max_length allows. Raise that, or lower "
             "candidates."
         )
-    description = graph.entities["descriptions"][query.known]
+    description = graph.entities["descriptions"][query.known][:1000]
     middle = (
-        ids(f"\nAbout {names[query.known]}: {description[:1000]}")[: min(DESCRIPTION_TOKENS, spare // 3)]
+        ids(f"\nAbout {names[query.known]}: {description}")[: min(DESCRIPTION_TOKENS, spare // 3)]
         if description
         else []
     )
@@ -162,10 +162,8 @@ class GraphReader(LanguageModel):
         sizes = wanted.new_tensor([len(answer) for answer in answers])
         owner = torch.repeat_interleave(sizes)
         steps = torch.arange(len(wanted), device=self.device) - (sizes.cumsum(0) - sizes)[owner]
-        branch, every = (
-            torch.cat([owner.new_full([length], -1), owner]),
-            torch.arange(length + len(wanted), device=self.device),
-        )
+        branch = torch.cat([owner.new_full([length], -1), owner])
+        every = torch.arange(len(branch), device=self.device)
         sees = (every <= every[:, None]) & ((branch < 0) | (branch == branch[:, None]))
         embedded = torch.cat([self._embedded(prompt), model.get_input_embeddings()(wanted)])
         positions = torch.cat([every[:length], length + steps])

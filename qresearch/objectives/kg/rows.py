@@ -13,9 +13,9 @@ from typing import Any
 from datasets import Dataset, Features, List, Value
 
 from ...config.errors import InputError
-from ...data.assembly import Schema, record_task, sealed
+from ...data.assembly import RawTask, sealed
 from ...data.columns import Columns
-from ...data.formats.decoding import decode, read_bytes
+from ...data.formats.decoding import read_text
 from ...data.formats.files import ending, read_table
 from ...data.formats.typed import memory_table
 from ...data.task import Task
@@ -26,7 +26,7 @@ _PARTS = ("head", "relation", "tail")
 
 
 def _tabbed(path: Path, widths: tuple[int, ...], expected: str) -> list[Triple]:
-    lines = enumerate(decode(read_bytes(path), str(path), []).split("\n"), 1)
+    lines = enumerate(read_text(path).split("\n"), 1)
     rows = [
         (number, tuple(cell.strip() for cell in line.strip().split("\t"))) for number, line in lines if line.strip()
     ]
@@ -71,26 +71,25 @@ def _named(folder: Path | None, kind: str, listed: str, used: set[str]) -> dict[
 _QUERIES = Features(dict.fromkeys((*_PARTS, "asks"), Value("string")) | {"others": List(Value("string"))})
 
 
+def _record(triple: Triple) -> dict[str, Any]:
+    return dict(zip(_PARTS, triple, strict=True))
+
+
 def queries(asked: list[Triple], known: list[Triple]) -> Dataset:
     answers = defaultdict(set)
     for head, relation, tail in known:
         answers["tail", head, relation].add(tail)
         answers["head", tail, relation].add(head)
     rows = [
-        {
-            "head": head,
-            "relation": relation,
-            "tail": tail,
-            "asks": asks,
-            "others": sorted(answers[asks, given, relation] - {answer}),
-        }
+        _record((head, relation, tail)) | {"asks": asks, "others": sorted(answers[asks, given, relation] - {answer})}
         for head, relation, tail in asked
         for asks, given, answer in (("tail", head, tail), ("head", tail, head))
     ]
     return sealed(Dataset.from_list(rows, _QUERIES))
 
 
-def graph_task(name: str, source: str, parts: dict[str, list[Any]], schema: Schema) -> Task:
+def graph_task(raw: RawTask) -> Task:
+    parts, source = raw.parts, raw.source
     triples = {split: [row for part in found for row in _triples(part, source)] for split, found in parts.items()}
     for split in (split for split in ("train", "dev", "test") if not triples.get(split)):
         raise InputError(f"{source} has no {split} triples. A graph is a folder with train, dev and test files.")
@@ -100,15 +99,10 @@ def graph_task(name: str, source: str, parts: dict[str, list[Any]], schema: Sche
         "entities": _named(folder, "entity", "entities.txt", {name for row in every for name in row[::2]}),
         "relations": _named(folder, "relation", "relations.txt", {row[1] for row in every}),
     }
-    splits = {
-        split: Dataset.from_list([dict(zip(_PARTS, row, strict=True)) for row in rows])
-        for split, rows in triples.items()
-    }
+    splits = {split: Dataset.from_list([_record(row) for row in rows]) for split, rows in triples.items()}
     worked_on = {
         "train": queries(triples["dev"], triples["train"] + triples["dev"]),
         "test": queries(triples["test"], every),
     }
-    notes = [
-        "The graph model learns from the train triples, and the language model from the queries of the dev triples."
-    ]
-    return record_task(name, "kg", source, splits, notes, graph=graph, worked_on=worked_on)
+    note = "The graph model learns from the train triples, and the language model from the queries of the dev triples."
+    return raw.task(splits, notes=[note], columns={}, graph=graph, worked_on=worked_on)

@@ -15,12 +15,11 @@ from typing import BinaryIO
 import numpy as np
 import torch
 from datasets import Dataset
-from huggingface_hub import cached_assets_path
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ...config.files import atomic_write, digest
-from ...models.cache import WORTH_CACHING
+from ...config.files import atomic_write
+from ...models.cache import WORTH_CACHING, cache_file
 from ...models.tokens import Tokens, tokenizer_digest
 
 # %% ../../../nbs/api/objectives/lm/blocks.ipynb #666622d4
@@ -50,10 +49,7 @@ def corpus_ids(tokenizer: PreTrainedTokenizerBase, rows: Dataset, mark_words: bo
         _write_tokens(tokenizer, rows, mark_words, held := io.BytesIO())
         return np.frombuffer(held.getvalue(), np.int32)
     tokenizer("")  # Clears the truncation of an earlier call, which the digest includes.
-    file = (
-        cached_assets_path("qresearch", "corpora")
-        / f"{digest([tokenizer_digest(tokenizer), rows._fingerprint, mark_words], 32)}.int32"
-    )
+    file = cache_file("corpora", [tokenizer_digest(tokenizer), rows._fingerprint, mark_words], "int32")
     if not file.exists():
         with atomic_write(file) as draft, draft.open("wb") as opened:
             _write_tokens(tokenizer, rows, mark_words, opened)

@@ -16,14 +16,13 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from ...config.errors import InputError, cause
-from ...config.parameters import Config
-from ...data.formats.decoding import decode, read_bytes
+from ...data.formats.decoding import read_text
 from ...data.task import Task, column
 from ...models.source import Source
 from ...models.tokens import ragged
 from ..base import Examples, listed_inputs
-from .conversations import turns_of
-from .modelling import GENERATIVE_MODEL, SAMPLE_TOKENS, TokenLoss, token_examples
+from .conversations import chat_task, holds_conversations, turns_of
+from .modelling import SAMPLE_TOKENS, TokenLoss, token_examples
 
 # %% ../../../nbs/api/objectives/lm/chat.ipynb #a596b78f
 _MARKER = "\ue000reply\ue001"
@@ -45,9 +44,8 @@ def reply_spans(tokenizer: PreTrainedTokenizerBase, turns: Turns) -> tuple[str, 
     text, replies = rendered(tokenizer, turns), [turn["content"] for turn in turns if turn["role"] == "assistant"]
     marked = [turn | {"content": _MARKER} if turn["role"] == "assistant" else turn for turn in turns]
     frames = rendered(tokenizer, marked).split(_MARKER)
-    if len(frames) != len(replies) + 1 or not (
-        found := re.fullmatch("(.*?)".join(map(re.escape, frames)), text, re.DOTALL)
-    ):
+    found = re.fullmatch("(.*?)".join(map(re.escape, frames)), text, re.DOTALL)
+    if len(frames) != len(replies) + 1 or not found:
         raise InputError(
             f"Cannot find the assistant's turns of {turns!r:.160} in what the chat template makes of them. Give "
             "chat_template='chatml'."
@@ -78,26 +76,20 @@ _CUT = "had no assistant's token within max_length"
 
 class Chat(TokenLoss):
     metrics, parameters = ("loss", "perplexity"), ("chat_template", "max_new_tokens")
-    defaults = {"model": GENERATIVE_MODEL, "max_length": 512, "batch_size": 8, "epochs": 1}
+    recognizes, read = staticmethod(holds_conversations), staticmethod(chat_task)
 
-    def prepare(self, config: Config, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
-        super().prepare(config, task, source, tokenizer)
-        if config.chat_template == "chatml":
+    def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().prepare(task, source, tokenizer)
+        if (template := self.about["chat_template"]) == "chatml":
             tokenizer.chat_template = _CHATML
             tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
-        elif config.chat_template:
-            tokenizer.chat_template = decode(
-                read_bytes(Path(config.chat_template).expanduser()), config.chat_template, []
-            )
+        elif template:
+            tokenizer.chat_template = read_text(Path(template).expanduser())
         elif not tokenizer.chat_template:
             raise InputError(f"{source.location} has no chat template. Give chat_template='chatml', or a Jinja file.")
         exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
-        last = int(
-            [target for target in chat_tokens(tokenizer, exchange, self._enders(tokenizer))["targets"] if target >= 0][
-                -1
-            ]
-        )
-        self.about["stops"] = sorted({last, tokenizer.eos_token_id} & self._enders(tokenizer))
+        targets = chat_tokens(tokenizer, exchange, self._enders(tokenizer))["targets"]
+        self.about["stops"] = sorted({int(targets[targets >= 0][-1]), tokenizer.eos_token_id} & self._enders(tokenizer))
 
     def _enders(self, tokenizer: PreTrainedTokenizerBase) -> set[int]:
         return {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -116,30 +108,27 @@ class Chat(TokenLoss):
             raise InputError(f"All {len(rows):,} conversations of a split {_CUT} ({most}). Raise max_length.")
         return token_examples(ragged(kept, truncated), {_CUT: int(lost)})
 
-    def _reply(self, network: Any, tokenizer: PreTrainedTokenizerBase, turns: Turns, most: int) -> str:
-        ids = tokenizer(
-            rendered(tokenizer, turns, add_generation_prompt=True), add_special_tokens=False, verbose=False
-        ).input_ids
-        return self.continuation(network, tokenizer, ids, most).strip()
+    def texts(self, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list:
+        given = listed_inputs(inputs, "prompts or of conversations")
+        asked = ([{"role": "user", "content": row}] if isinstance(row, str) else row for row in given)
+        conversations = [turns_of(row, f"Input {index}") for index, row in enumerate(asked)]
+        return [rendered(tokenizer, turns, add_generation_prompt=True) for turns in conversations]
+
+    def _replies(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any, most: int) -> list[str]:
+        prompts = (tokenizer(text, add_special_tokens=False, verbose=False) for text in self.texts(tokenizer, inputs))
+        return [self.continuation(network, tokenizer, prompt.input_ids, most).strip() for prompt in prompts]
 
     def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
-        given = listed_inputs(inputs, "prompts or of conversations")
-        asked = [
-            turns_of([{"role": "user", "content": row}] if isinstance(row, str) else row, f"Input {index}")
-            for index, row in enumerate(given)
+        return [
+            {"prediction": text} for text in self._replies(network, tokenizer, inputs, self.about["max_new_tokens"])
         ]
-        return [{"prediction": self._reply(network, tokenizer, turns, self.about["max_new_tokens"])} for turns in asked]
 
     def samples(self, network: Any, tokenizer: PreTrainedTokenizerBase, rows: Dataset) -> list[dict[str, str]]:
         found, most = list[dict[str, str]](), min(SAMPLE_TOKENS, self.about["max_new_tokens"])
         for turns in rows[:20]["messages"]:
             first = [turn["role"] for turn in turns].index("assistant")
-            if (
-                first
-                and len(found) < 3
-                and len(tokenizer(rendered(tokenizer, turns[: first + 1]), verbose=False).input_ids)
-                < self.about["max_length"]
-            ):
-                reply = self._reply(network, tokenizer, turns[:first], most)
+            exchange = tokenizer(rendered(tokenizer, turns[: first + 1]), verbose=False).input_ids if first else []
+            if len(found) < 3 and 0 < len(exchange) < self.about["max_length"]:
+                (reply,) = self._replies(network, tokenizer, [turns[:first]], most)
                 found.append({"prompt": turns[first - 1]["content"], "truth": turns[first]["content"], "reply": reply})
         return found

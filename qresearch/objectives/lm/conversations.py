@@ -12,7 +12,8 @@ from typing import Any
 from datasets import Dataset
 
 from ...config.errors import InputError, listing
-from ...data.assembly import Schema, cells, record_task
+from ...data.assembly import RawTask
+from ...data.columns import Columns
 from ...data.formats.decoding import check_characters
 from ...data.formats.table import Table
 from ...data.task import Task
@@ -67,22 +68,22 @@ def _exchanges(prompt: Any, extra: str, reply: Any) -> Iterator[list]:
         yield said("user", f"{prompt}\n\n{extra}" if extra.strip() else prompt) + said("assistant", reply)
 
 
-def _conversations(table: Table, schema: Schema) -> Iterator[tuple[str, Any]]:
-    text, label, blank = schema.columns.text, schema.columns.label, [""] * len(table)
+def _conversations(table: Table, given: Columns) -> Iterator[tuple[str, Any]]:
+    text, label, blank = given.text, given.label, [""] * len(table)
     for name in filter(None, (text, label)):
         table.find(name)
-    whole = None if label else cells(table, *([text] if text in table.nested else _LISTS))
-    prompts = cells(table, *([text] if text else [*_PROMPTS, "question"]))
-    replies = cells(table, *([label] if label else [*_REPLIES, "answer"]))
+    whole = None if label else table.cells(*([text] if text in table.nested else _LISTS))
+    prompts = table.cells(*([text] if text else [*_PROMPTS, "question"]))
+    replies = table.cells(*([label] if label else [*_REPLIES, "answer"]))
     if whole is None and (prompts is None or replies is None):
-        if (roles := cells(table, "role", "from")) and (contents := cells(table, "content", "value")):
+        if (roles := table.cells("role", "from")) and (contents := table.cells("content", "value")):
             yield table.source, [{"role": role, "content": said} for role, said in zip(roles, contents, strict=True)]
             return
         raise InputError(
             f"{table.source} shows no conversations among {listing(table.names)}. Give it messages, or name the prompt "
             "with text=... and the reply with label=...."
         )
-    extras, systems = cells(table, "input", "context") or blank, cells(table, "system") or blank
+    extras, systems = table.cells("input", "context") or blank, table.cells("system") or blank
     for row, system in enumerate(systems):
         found = (
             [whole[row]] if whole else _exchanges((prompts or blank)[row], str(extras[row]), (replies or blank)[row])
@@ -99,12 +100,9 @@ def _checked(place: str, given: Any) -> list[dict[str, str]]:
     return turns
 
 
-def chat_task(name: str, source: str, tables: dict[str, list[Table]], schema: Schema) -> Task:
-    splits = {
-        split: Dataset.from_dict(
-            {"messages": [_checked(*row) for table in found for row in _conversations(table, schema)]}
-        )
-        for split, found in tables.items()
-    }
-    notes = [note for found in tables.values() for table in found for note in table.notes]
-    return record_task(name, "chat", source, splits, notes, columns={"text": schema.columns.text or "prompt"})
+def chat_task(raw: RawTask) -> Task:
+    splits, given = {}, raw.schema.columns
+    for split, found in raw.tables.items():
+        conversations = [_checked(*row) for table in found for row in _conversations(table, given)]
+        splits[split] = Dataset.from_dict({"messages": conversations})
+    return raw.task(splits, columns={"text": given.text or "prompt"})

@@ -14,11 +14,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset, concatenate_datasets
-from huggingface_hub import cached_assets_path
 
 from ...config.errors import InputError, cause, listing
-from ...config.files import atomic_write, digest
-from ...data.assembly import Schema, record_task
+from ...config.files import atomic_write
+from ...data.assembly import RawTask
 from ...data.columns import Columns, choose_columns
 from ...data.formats.decoding import check_characters, stream_lines
 from ...data.formats.files import ending, read_table
@@ -26,6 +25,7 @@ from ...data.formats.records import parse_json, records_table
 from ...data.formats.table import Table
 from ...data.formats.typed import arrow_table, memory_table
 from ...data.task import Task
+from ...models.cache import cache_file
 
 # %% ../../../nbs/api/objectives/lm/corpus.ipynb #d0165b02
 _PART = 10_000
@@ -52,7 +52,7 @@ def _tables(part: Any, source: str, wanted: Columns) -> Iterator[Table]:
     if isinstance(part, Dataset):
         yield from (arrow_table(source, lot) for lot in part.with_format("arrow").iter(_PART))
     elif not isinstance(part, Path):
-        yield memory_table(source, part)
+        yield part if isinstance(part, Table) else memory_table(source, part)
     elif ending(part) in (".jsonl", ".ndjson"):
         for lot in _lots((number, line) for number, line in enumerate(stream_lines(part), 1) if line.strip()):
             records = [parse_json(line, str(part), number) for number, line in lot]
@@ -86,10 +86,7 @@ def _mapped(part: Any, source: str, wanted: Columns) -> Dataset:
         key = [part._fingerprint]
     else:
         return Dataset.from_dict({"text": list(_texts(part, source, wanted))})
-    file, schema = (
-        cached_assets_path("qresearch", "corpora") / f"{digest([key, wanted.text], 32)}.arrow",
-        pa.schema({"text": pa.string()}),
-    )
+    file, schema = cache_file("corpora", [key, wanted.text], "arrow"), pa.schema({"text": pa.string()})
     if not file.exists():
         with atomic_write(file) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
             for lot in _lots(_texts(part, source, wanted)):
@@ -97,17 +94,15 @@ def _mapped(part: Any, source: str, wanted: Columns) -> Dataset:
     return Dataset.from_file(str(file))
 
 
-def corpus_task(name: str, source: str, parts: dict[str, list[Any]], schema: Schema) -> Task:
-    if schema.columns.text_pair or schema.columns.label:
+def corpus_task(raw: RawTask) -> Task:
+    "Of a named task with labels, the first text is read."
+    if raw.given.text_pair or raw.given.label:
         raise InputError(
-            f"A corpus has one text column, but {listing(schema.columns.names())} were named. Give only text=...."
+            f"A corpus has one text column, but {listing(raw.given.names())} were named. Give only text=...."
         )
-    splits = {
-        split: concatenate_datasets([_mapped(part, source, schema.columns) for part in found])
-        for split, found in parts.items()
-    }
-    for split in (split for split, rows in splits.items() if not len(rows)):
-        raise InputError(f"{source} is empty: it has no text for {split}. Add some.")
-    return record_task(
-        name, schema.objective or "clm", source, splits, [], "order", columns={"text": schema.columns.text or "text"}
-    )
+    wanted, splits = Columns(raw.schema.columns.text), {}
+    for split, found in (raw.tables if raw.layout else raw.parts).items():
+        splits[split] = concatenate_datasets([_mapped(part, raw.source, wanted) for part in found])
+        if not len(splits[split]):
+            raise InputError(f"{raw.source} is empty: it has no text for {split}. Add some.")
+    return raw.task(splits, grouping="order", columns={"text": wanted.text or "text"})

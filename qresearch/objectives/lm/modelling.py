@@ -17,14 +17,15 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ...config.errors import InputError
-from ...config.parameters import Config
+from ...config.files import Result
 from ...data.splits import sample_rows
 from ...data.task import Task, column
 from ...models.layers import is_causal
 from ...models.source import Source
 from ...models.tokens import Tokens
-from ..base import Examples, Objective, checked_inputs
+from ..base import Evidence, Examples, Listing, Objective, Predictions, checked_inputs
 from .blocks import MaskedTokens, NextTokens, SentencePairs, block_lengths, corpus_ids
+from .corpus import corpus_task
 
 # %% ../../../nbs/api/objectives/lm/modelling.ipynb #62e72cbf
 GENERATIVE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,12 +39,14 @@ def token_examples(tokens: Tokens, left_out: dict[str, int] | None = None) -> Ex
 class TokenLoss(Objective):
     metrics: ClassVar[tuple[str, ...]] = ("perplexity", "loss")
     head, few_rows, before = "causal", 50, "the starting model"
+    pipeline_tag, scores_tokens = "text-generation", True
+    defaults = {"model": GENERATIVE_MODEL, "max_length": 512, "batch_size": 8, "epochs": 1}
     refuses = {
         "teacher": "a teacher's logits for every token and the whole vocabulary cannot be kept",
         "trim_vocabulary": "losses over different vocabularies cannot be compared",
     }
 
-    def prepare(self, config: Config, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
+    def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         if self.head == "causal" and not is_causal(source.skeleton()):
             raise InputError(
                 f"{task.objective} needs a decoder, which {source.location} is not. Choose one such as "
@@ -81,10 +84,8 @@ class TokenLoss(Objective):
 
     def continuation(self, network: Any, tokenizer: PreTrainedTokenizerBase, ids: list[int], most: int) -> str:
         "Greedy, and as far as the model has positions."
-        stops, room = (
-            self.about.get("stops") or [tokenizer.eos_token_id],
-            (self.about.get("longest") or math.inf) - len(ids),
-        )
+        stops = self.about.get("stops") or [tokenizer.eos_token_id]
+        room = (self.about.get("longest") or math.inf) - len(ids)
         if room < 1:
             raise InputError(
                 f"A prompt has {len(ids):,} tokens, and the model has positions for {self.about['longest']:,}. "
@@ -93,13 +94,24 @@ class TokenLoss(Objective):
         made = network.generate(ids, int(min(most, room)), [stop for stop in stops if stop is not None])
         return tokenizer.decode([token for token in made if token not in stops])
 
+    @classmethod
+    def evidence(cls, result: Result, predictions: Predictions) -> Evidence:
+        writers, listings = {"before": result["before"] or {"samples": []}} | result["variants"], []
+        for index, sample in enumerate(result["variants"][result["main"]]["samples"]):
+            rows = [["truth", sample["truth"]]] if "truth" in sample else []
+            rows += [[name, found["samples"][index]["reply"]] for name, found in writers.items() if found["samples"]]
+            listings.append(Listing(["prompt", sample["prompt"]], rows, "written"))
+        counted = (
+            f"The loss is over {sum(row['tokens'] for row in predictions):,} tokens in {len(predictions):,} sequences."
+        )
+        return [counted + " Replies are greedy, and cut short for this page." * bool(listings), *listings]
+
 # %% ../../../nbs/api/objectives/lm/modelling.ipynb #f2013f30
 SAMPLE_TOKENS = 64
 
 
 class CausalModelling(TokenLoss):
-    parameters = ("max_new_tokens",)
-    defaults = {"model": GENERATIVE_MODEL, "max_length": 512, "batch_size": 8, "epochs": 1}
+    parameters, read = ("max_new_tokens",), staticmethod(corpus_task)
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
         ids = corpus_ids(tokenizer, rows)
@@ -112,26 +124,24 @@ class CausalModelling(TokenLoss):
         )
 
     def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
-        most = self.about.get("max_new_tokens", Config.max_new_tokens)
+        most = self.about["max_new_tokens"]
         return [
             {"prediction": self._continued(network, tokenizer, text, most)} for text in checked_inputs(inputs, False)
         ]
 
     def samples(self, network: Any, tokenizer: PreTrainedTokenizerBase, rows: Dataset) -> list[dict[str, str]]:
         longest = sorted(column(sample_rows(rows, 20, seed=0), "text"), key=len)[-2:]
-        prompts, most = (
-            [" ".join(text.split()[:12])[:80] for text in longest],
-            min(SAMPLE_TOKENS // 2, self.about["max_new_tokens"]),
-        )
+        prompts = [" ".join(text.split()[:12])[:80] for text in longest]
+        most = min(SAMPLE_TOKENS // 2, self.about["max_new_tokens"])
         return [{"prompt": prompt, "reply": self._continued(network, tokenizer, prompt, most)} for prompt in prompts]
 
 # %% ../../../nbs/api/objectives/lm/modelling.ipynb #f444e6c0
 class MaskedModelling(TokenLoss):
     head, parameters = "masked", ("mask_rate", "whole_words", "next_sentence")
-    defaults = {"max_length": 128, "batch_size": 32}
+    defaults, pipeline_tag, read = {"max_length": 128, "batch_size": 32}, "fill-mask", staticmethod(corpus_task)
 
-    def prepare(self, config: Config, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
-        super().prepare(config, task, source, tokenizer)
+    def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().prepare(task, source, tokenizer)
         if tokenizer.mask_token is None:
             raise InputError(
                 f"mlm needs a mask token, and the tokenizer of {source.location} has none. Choose a model such as BERT."
@@ -153,16 +163,11 @@ class MaskedModelling(TokenLoss):
         return token_examples(kind({"input_ids": ids}, lengths, np.zeros(len(lengths), bool), *masking))
 
     def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
-        found, mask = [], tokenizer.mask_token
+        found, mask, longest = [], tokenizer.mask_token, self.about.get("longest") or self.about["max_length"]
         for index, text in enumerate(checked_inputs(inputs, False)):
-            ids = tokenizer(
-                text, truncation=True, max_length=self.about.get("longest") or self.about["max_length"]
-            ).input_ids
-            if (
-                not 0
-                < len(positions := [at for at, token in enumerate(ids) if token == tokenizer.mask_token_id])
-                == text.count(mask)
-            ):
+            ids = tokenizer(text, truncation=True, max_length=longest).input_ids
+            positions = [at for at, token in enumerate(ids) if token == tokenizer.mask_token_id]
+            if not 0 < len(positions) == text.count(mask):
                 raise InputError(
                     f"This model fills in {mask}, and input {index} has none, or one beyond the model's length."
                 )

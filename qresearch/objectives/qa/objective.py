@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from ...config.errors import InputError
-from ...config.parameters import Config
+from ...config.files import Result
 from ...data.task import Task, column, texts_of
 from ...models.layers import is_causal
 from ...models.source import Source
 from ...models.tokens import MODEL_FIELDS, ragged
-from ..base import Examples, Objective, checked_inputs, listed_inputs
+from ..base import Evidence, Examples, Listing, Objective, Predictions, checked_inputs, listed_inputs
 from ..metrics import answer_scores
+from .rows import holds_questions, question_task
 
 # %% ../../../nbs/api/objectives/qa/objective.ipynb #3ccc5f56
 def _span(starts: np.ndarray, ends: np.ndarray, inside: np.ndarray, answers: dict[str, list]) -> tuple[int, int]:
@@ -49,7 +50,11 @@ def windows(
     tokenizer: PreTrainedTokenizerBase, pairs: list, answers: list[dict], max_length: int, stride: int
 ) -> Examples:
     "`pairs` are questions with their contexts. A question is cut to a quarter of `max_length`."
-    rows, spans, truths = [], [], np.empty(len(pairs), object)
+    rows, spans = [], []
+    truths = [
+        {"context": pair[1], "answers": given["text"], "windows": []}
+        for pair, given in zip(pairs, answers, strict=True)
+    ]
     for offset in range(0, len(pairs), 1024):
         questions, contexts = map(list, zip(*pairs[offset : offset + 1024], strict=True))
         options = {"max_length": max_length, "stride": stride, "return_overflowing_tokens": True}
@@ -57,23 +62,15 @@ def windows(
             _shortened(tokenizer, questions, max_length // 4), contexts, truncation="only_second", **options
         )
         for index, number in enumerate(np.array(encoded["overflow_to_sample_mapping"]) + offset):
-            (starts, ends), allowed = (
-                np.array(encoded.encodings[index].offsets).T,
-                np.array(encoded.sequence_ids(index)) == 1,
-            )
+            starts, ends = np.array(encoded.encodings[index].offsets).T
+            allowed = np.array(encoded.sequence_ids(index)) == 1
             spans.append(_span(starts, ends, np.flatnonzero(allowed), answers[number]))
             allowed[0] = True
             rows.append({name: encoded[name][index] for name in MODEL_FIELDS if name in encoded})
             rows[-1] |= {"allowed": allowed, "first_char": starts, "end_char": ends}
-            truths[number] = truths[number] or {
-                "context": pairs[number][1],
-                "answers": answers[number]["text"],
-                "windows": [],
-            }
             truths[number]["windows"].append(len(rows) - 1)
-    return Examples(
-        ragged(rows, [len(truth["windows"]) > 1 for truth in truths for _ in truth["windows"]]), np.array(spans), truths
-    )
+    cut = [len(truth["windows"]) > 1 for truth in truths for _ in truth["windows"]]
+    return Examples(ragged(rows, cut), np.array(spans), np.array(truths))
 
 # %% ../../../nbs/api/objectives/qa/objective.ipynb #1f26a255
 LONGEST_ANSWER = 30
@@ -109,8 +106,10 @@ class Extraction(Objective):
     head, parameters, few_rows = "span", ("stride",), 100
     defaults = {"max_length": 384, "batch_size": 16, "epochs": 2}
     refuses = {"distill_hidden": "it compares the states of one classified token"}
+    pipeline_tag, chance_name = "question-answering", "never answering"
+    recognizes, read = staticmethod(holds_questions), staticmethod(question_task)
 
-    def prepare(self, config: Config, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
+    def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         if is_causal(source.skeleton()) or not tokenizer.is_fast:
             raise InputError(
                 f"Extractive QA needs an encoder with a fast tokenizer, which {source.location} is not. Choose one "
@@ -137,10 +136,8 @@ class Extraction(Objective):
 
     def imitation_loss(self, outputs: Tensor, teachers: Tensor, weights: Tensor, temperature: float) -> Tensor:
         target = torch.einsum("t,trle->rle", weights, (teachers[:, :, : outputs.shape[1]] / temperature).softmax(2))
-        return (
-            nn.functional.kl_div((outputs / temperature).log_softmax(1), target, reduction="none").sum(1).mean(1)
-            * temperature**2
-        )
+        divergence = nn.functional.kl_div((outputs / temperature).log_softmax(1), target, reduction="none")
+        return divergence.sum(1).mean(1) * temperature**2
 
     def outputs(self, network: Any, examples: Examples) -> np.ndarray:
         tokens, threshold, found = examples.tokens, self.about.get("threshold"), []
@@ -148,24 +145,14 @@ class Extraction(Objective):
         for truth in examples.truths:
             rows = truth["windows"]
             (score, first, last), row = max((best_span(logits[row]), row) for row in rows)
-            start, end = (
-                int(tokens.fields[name][tokens.starts[row] + at])
-                for name, at in (("first_char", first), ("end_char", last))
-            )
+            at = tokens.starts[row]
+            start, end = int(tokens.fields["first_char"][at + first]), int(tokens.fields["end_char"][at + last])
             span, margin = truth["context"][start:end].strip(), float(logits[rows, 0].sum(1).min()) - score
             answer = "" if threshold is not None and margin > threshold else span
             loss = -np.take_along_axis(log_softmax(logits[rows], axis=1), examples.targets[rows, None], 1).mean()
             either = (answer_scores(text, truth["answers"])[1] for text in (span, ""))
-            found.append(
-                (
-                    answer,
-                    truth["context"].find(span, start),
-                    margin,
-                    *answer_scores(answer, truth["answers"]),
-                    loss,
-                    *either,
-                )
-            )
+            place = truth["context"].find(span, start)
+            found.append((answer, place, margin, *answer_scores(answer, truth["answers"]), loss, *either))
         return np.array(found, _OUTPUT)
 
     def settle(self, outputs: Callable[[], np.ndarray]) -> None:
@@ -173,7 +160,7 @@ class Extraction(Objective):
             found = outputs()
             self.about["threshold"] = best_threshold(found["margin"], found["f1_answering"], found["f1_abstaining"])
 
-    def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
+    def texts(self, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list:
         given = listed_inputs(inputs, "{'question': ..., 'context': ...}")
         for index, row in enumerate(given):
             pair = (row.get("question"), row.get("context")) if isinstance(row, Mapping) else row
@@ -182,7 +169,10 @@ class Extraction(Objective):
                     f"This model takes {{'question': ..., 'context': ...}}, but input {index} is {row!r:.80}."
                 )
             given[index] = pair
-        if not (pairs := checked_inputs(given, paired=True)):
+        return checked_inputs(given, paired=True)
+
+    def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
+        if not (pairs := self.texts(tokenizer, inputs)):
             return []
         unknown: list[dict] = [{"text": []}] * len(pairs)
         examples = windows(tokenizer, pairs, unknown, self.about["max_length"], self._stride)
@@ -209,3 +199,19 @@ class Extraction(Objective):
 
     def facts(self) -> dict[str, Any]:
         return {"stride": self._stride, "threshold": self.about["threshold"]}
+
+    @classmethod
+    def evidence(cls, result: Result, predictions: Predictions) -> Evidence:
+        facts, main = result["data"]["facts"], result["main"]
+        text = f"Contexts are read in windows of {result['config']['max_length']} tokens that share {facts['stride']}."
+        if facts["threshold"] is not None:
+            chosen = "chosen on the validation rows" if "selection" in result["data"]["rows"] else "as the model came"
+            silent, open_ended = (sum(not row[key] for row in predictions) for key in ("prediction", "label"))
+            text += f" {main} gives no answer to {silent:,} questions, and {open_ended:,} have none;"
+            text += f" its threshold is {facts['threshold']:.2f}, {chosen}."
+        missed = [row for row in predictions if row["prediction"] not in (row["label"] or [""])][:5]
+        rows = [[row["row"], row["label"] or "(none)", row["prediction"] or "(none)"] for row in missed]
+        return [
+            text + " The first answers that differ from the truth:" * bool(rows),
+            Listing(["row", "truth", main], rows),
+        ]

@@ -8,12 +8,14 @@ __all__ = ['holds_questions', 'question_task']
 # %% ../../../nbs/api/objectives/qa/rows.ipynb #e821b6ee
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from datasets import Dataset, Features, List, Value
 
 from ...config.errors import InputError, listing
-from ...data.assembly import Schema, cells, record_task
+from ...data.assembly import RawTask
+from ...data.columns import Columns
 from ...data.formats.decoding import check_characters
 from ...data.formats.table import Table
 from ...data.task import Task
@@ -30,8 +32,8 @@ def holds_questions(table: Table) -> bool:
 
 
 def _nested(table: Table) -> Iterator[tuple[str, dict[str, Any]]]:
-    titles = cells(table, "title") or [""] * len(table)
-    for row, (title, paragraphs) in enumerate(zip(titles, cells(table, "paragraphs") or (), strict=True)):
+    titles = table.cells("title") or [""] * len(table)
+    for row, (title, paragraphs) in enumerate(zip(titles, table.cells("paragraphs") or (), strict=True)):
         try:
             for number, paragraph in enumerate(paragraphs, 1):
                 for index, asked in enumerate(paragraph["qas"], 1):
@@ -45,16 +47,15 @@ def _nested(table: Table) -> Iterator[tuple[str, dict[str, Any]]]:
             ) from None
 
 
-def _flat(table: Table, schema: Schema) -> Iterator[tuple[str, dict[str, Any]]]:
-    given = schema.columns
+def _flat(table: Table, given: Columns) -> Iterator[tuple[str, dict[str, Any]]]:
     columns = {
         "question": table[given.text or "question"],
         "context": table[given.text_pair or "context"],
-        "answers": cells(table, *([given.label] if given.label else ["answers", "answer", "answer_text"])),
+        "answers": table.cells(*([given.label] if given.label else ["answers", "answer", "answer_text"])),
     }
     if columns["answers"] is None:
         raise InputError(f"{table.source} has no answers among {listing(table.names)}. Name the column with label=....")
-    columns |= {name: found for name in ("id", "title", "answer_start") if (found := cells(table, name))}
+    columns |= {name: found for name in ("id", "title", "answer_start") if (found := table.cells(name))}
     for row in range(len(table)):
         yield table.place(row), {name: (found or ())[row] for name, found in columns.items()}
 
@@ -64,16 +65,11 @@ def _answers(record: dict[str, Any]) -> list[tuple[str, int | None]]:
     if isinstance(answers, dict):
         texts, starts = answers["text"], answers.get("answer_start") or []
         texts, starts = ([texts], [starts]) if isinstance(texts, str) else (texts, starts)
-        answers = [
-            {"text": text, "answer_start": start}
-            for text, start in zip(texts, starts or [None] * len(texts), strict=True)
-        ]
+        found: list[tuple[str, Any]] = list(zip(texts, starts or [None] * len(texts), strict=True))
     elif isinstance(answers, str):
-        answers = [{"text": answers, "answer_start": record.get("answer_start")}]
-    found = [
-        (answer, None) if isinstance(answer, str) else (answer["text"], answer.get("answer_start"))
-        for answer in answers
-    ]
+        found = [(answers, record.get("answer_start"))]
+    else:
+        found = [(one, None) if isinstance(one, str) else (one["text"], one.get("answer_start")) for one in answers]
     return [(text, None if start in (None, "", []) else int(float(start))) for text, start in found if text.strip()]
 
 
@@ -96,29 +92,17 @@ def _row(place: str, record: dict[str, Any], moved: list[str]) -> dict[str, Any]
         starts.append(min(places, key=lambda found: abs(found - meant)))
         moved += [place] if start is not None and starts[-1] != meant else []
     names = {name: str(record.get(name) or "") for name in ("id", "title")}
-    return names | {
-        "question": question,
-        "context": context,
-        "answers": {"text": [text.strip() for text, _ in answers], "answer_start": starts},
-    }
+    found = {"text": [text.strip() for text, _ in answers], "answer_start": starts}
+    return names | {"question": question, "context": context, "answers": found}
 
 
-def question_task(name: str, source: str, tables: dict[str, list[Table]], schema: Schema) -> Task:
-    splits, moved = {}, list[str]()
-    for split, found in tables.items():
-        records = (
-            record
-            for table in found
-            for record in (_nested(table) if table.matches("paragraphs") else _flat(table, schema))
-        )
-        if not (rows := [_row(place, record, moved) for place, record in records]):
+def question_task(raw: RawTask) -> Task:
+    splits, moved, given = {}, list[str](), raw.schema.columns
+    for split, found in raw.tables.items():
+        records = (_nested(table) if table.matches("paragraphs") else _flat(table, given) for table in found)
+        if not (rows := [_row(place, record, moved) for place, record in chain.from_iterable(records)]):
             raise InputError(f"{found[0].source} has no questions. Add some.")
         splits[split] = Dataset.from_list(rows, _FEATURES)
-    notes = [note for found in tables.values() for table in found for note in table.notes]
-    notes += (
-        [f"{len(moved):,} answers were not at their answer_start, and the nearest match was taken ({moved[0]})."]
-        if moved
-        else []
-    )
-    columns = {"text": schema.columns.text or "question", "text_pair": schema.columns.text_pair or "context"}
-    return record_task(name, "qa", source, splits, notes, "article", columns=columns)
+    note = f"{len(moved):,} answers were not at their answer_start, and the nearest match was taken"
+    columns = {"text": given.text or "question", "text_pair": given.text_pair or "context"}
+    return raw.task(splits, notes=[f"{note} ({place})." for place in moved[:1]], grouping="article", columns=columns)
