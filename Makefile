@@ -32,6 +32,7 @@ export: $(READY)  ## After editing a notebook under nbs/api
 	$(BIN)/ruff format -q .
 	$(BIN)/nbdev-clean --fname nbs/api --clear-all
 	$(BIN)/nbdev-export
+	$(BIN)/python tests/sync_parameters.py
 
 reports: $(READY)  ## Remake every report, or one: make reports ONLY=rte
 	$(BIN)/python reports/make.py $(ONLY)

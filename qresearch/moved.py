@@ -15,8 +15,78 @@ from types import ModuleType
 from typing import Any
 
 # %% ../nbs/api/moved.ipynb #64f72e99
-MOVED = {"data.layouts": "data.formats.layouts"}
-_RENAMED = {"Roles": "Splits"}
+def _alike(old: str, new: str, names: str) -> dict[str, str]:
+    return {f"{old}.{name}": f"{new}.{name}" for name in names.split()}
+
+
+def _merged(new: str, olds: str) -> dict[str, str]:
+    return dict.fromkeys(olds.split(), new)
+
+
+MOVED = {
+    **_alike("data", "data.formats", "decoding delimited files grid layouts records table typed"),
+    **_alike("data", "objectives.lm", "conversations corpus"),
+    **_alike("objectives", "objectives.lm", "blocks chat"),
+    **_alike("quantization", "backends.onnx", "export graph"),
+    **_alike("studies", "analyses", "dimensions outliers pruning range_test tiny"),
+    **_alike("studies", "benchmarks", "contender peers"),
+    **_merged(
+        "backends.onnx.runtime backends.onnx.backend", "quantization.engine quantization.footprint quantization.runtime"
+    ),
+    **_merged("backends.quantizers", "quantization.order quantization.table"),
+    **_merged("data.splits", "data.holdout data.roles"),
+    **_merged("models.layers models.architectures", "models.families models.heads"),
+    **_merged("objectives.kg.reader", "objectives.graph_reader objectives.prompts"),
+    **_merged("objectives.lm.modelling", "objectives.language objectives.token_loss"),
+    **_merged("quantization.recipe", "quantization.integer quantization.sensitivity"),
+    **_merged("report.evidence", "report.kinds report.mistakes report.rows"),
+    **_merged("runs.checks", "runs.capacity runs.cautions"),
+    **_merged("studies.shrink.candidates", "studies.climb studies.ladder"),
+    **_merged("training.head_start", "runs.head_start training.first_token"),
+    **_merged("training.plugin", "training.embeddings training.pruner"),
+    **_merged("training.probes", "training.next_sentence training.overlap training.probe"),
+    "cli.notebooks": "cli.main",
+    "config.axes": "studies.settings",
+    "config.named": "config.settings",
+    "config.ranks": "config.process",
+    "data.kinds": "objectives.reading",
+    "data.language": "runs.choice",
+    "data.questions": "objectives.qa.rows",
+    "data.record_tasks": "data.assembly",
+    "data.triples": "objectives.kg.rows",
+    "models.bpe": "models.tiny",
+    "models.footprint": "backends.pytorch backends.base",
+    "models.four_bits": "models.patches",
+    "models.packing": "models.networks",
+    "objectives.agreement": "backends.base",
+    "objectives.completion": "objectives.kg.objective",
+    "objectives.extraction": "objectives.qa.objective",
+    "objectives.intervals": "objectives.metrics",
+    "objectives.transe": "objectives.kg.transe",
+    "quantization.blueprints": "models.architectures backends.onnx.export",
+    "quantization.embbert_graph": "backends.onnx.embbert",
+    "quantization.gptq": "quantization.grids",
+    "report.quantized": "report.compression",
+    "runs.guest": "models.hardware",
+    "runs.kinship": "runs.sharing config.parameters",
+    "runs.memory": "runs.measure",
+    "runs.mistakes": "runs.record",
+    "runs.pipeline": "runs.experiment",
+    "runs.predictor": "backends.predictor",
+    "runs.quantizing": "runs.variants",
+    "runs.teaching": "runs.learning",
+    "sparsity.solver": "sparsity.oneshot",
+    "studies.bag_of_words": "analyses.tiny",
+    "studies.benchmark": "benchmarks.races",
+    "studies.budget": "studies.shrink.budget",
+    "studies.calculator": "sparsity.census",
+    "studies.comparison": "studies.study",
+    "studies.grid": "studies.sweep",
+    "training.trackers": "training.events",
+}
+_RENAMED = {"Roles": "Splits", "assign_roles": "assign_splits", "is_writer": "is_rank_zero", "Order": "QuantizerJob"}
+_RENAMED |= {"FAMILIES": "ARCHITECTURES", "BLUEPRINTS": "ARCHITECTURES", "finished_like": "find_finished_run"}
+_RENAMED |= {"Graph": "KnowledgeGraph", "Step": "Operation", "stock_outputs": "stock_logits", "Climb": "Candidates"}
 
 
 class _Moved(MetaPathFinder, Loader):

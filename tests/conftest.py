@@ -17,6 +17,7 @@ from helpers import write_lines  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 import qresearch as qr  # noqa: E402
+from qresearch.config import registry  # noqa: E402
 from qresearch.models.toys import save_toy  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -54,6 +55,21 @@ def quick_measures():
 def pytest_collection_modifyitems(items):
     """The files that start other processes go first, so that no worker is left with one of them at the end."""
     items.sort(key=lambda item: item.path.stem not in ("test_notebooks", "test_scale"))
+
+
+@pytest.fixture
+def registries():
+    """What a test registers is forgotten after it, or when it calls this."""
+    before = [(table, dict(table)) for table in registry._TABLES.values()]
+
+    def forget():
+        for table, entries in before:
+            table.clear()
+            table.update(entries)
+            table.code.clear()
+
+    yield forget
+    forget()
 
 
 @pytest.fixture(scope="session")

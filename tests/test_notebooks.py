@@ -49,9 +49,9 @@ def test_papermill_refuses_a_misspelt_parameter_before_training():
 
 def test_papermill_and_the_manual_list_every_parameter():
     listed = command("papermill", "--help-notebook", ROOT / "nbs/train.ipynb").stdout
-    assert re.findall(r"^  (\w+): ", listed, re.MULTILINE) == ["config", *PARAMETERS]
+    assert re.findall(r"^  (\w+): ", listed, re.MULTILINE) == ["config", *PARAMETERS, "overwrite"]
     manual = "".join(re.findall(r"^\| (`.*?) \|", (ROOT / "docs/parameters.md").read_text(), re.MULTILINE))
-    assert sorted(re.findall(r"`(\w+)`", manual)) == sorted(["config", *PARAMETERS])
+    assert sorted(re.findall(r"`(\w+)`", manual)) == sorted(["config", *PARAMETERS, "overwrite"])
 
 
 def test_the_command_line_resumes_after_ctrl_c_and_fine_tunes_a_real_model_beyond_chance(capsys):

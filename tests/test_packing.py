@@ -13,7 +13,7 @@ from qresearch.models import attention
 from qresearch.models.adapters import add_lora
 from qresearch.models.architectures import ARCHITECTURES
 from qresearch.models.layers import blocks
-from qresearch.models.packing import Classifier
+from qresearch.models.networks import Classifier
 from qresearch.models.source import find_model
 from qresearch.models.tokens import Tokens
 from qresearch.models.toys import save_toy, toy_model

@@ -201,7 +201,7 @@ def test_a_call_leaves_the_process_as_it_found_it(quick):
         }
         return generators, environment, torch.get_num_threads(), logging.getLogger("transformers").level
 
-    with patch.dict(os.environ), patch("qresearch.models.hardware.cpu_quota", return_value=1):
+    with patch.dict(os.environ), patch("qresearch.models.hardware.cpu_count", return_value=1):
         os.environ.pop("OMP_NUM_THREADS")
         threads = torch.get_num_threads()
         torch.set_num_threads(2)

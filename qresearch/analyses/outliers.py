@@ -83,11 +83,7 @@ class _Reader:
         }
 
     def single_dimensions(self, run: Run) -> dict[str, Any]:
-        last, labels, reported = (
-            self.states[:, -1],
-            labels_of(self.train),
-            self.splits.test,
-        )
+        last, labels, reported = self.states[:, -1], labels_of(self.train), self.splits.test
         thresholds = fit_thresholds(last, labels)
         right = thresholds.correct(sentence_states(self.model, self.tokens(reported))[:, -1], labels_of(reported))
         chosen = {"principal": last.var(0).argmax(), "best": thresholds.correct(last, labels).mean(0).argmax()}

@@ -26,7 +26,6 @@ from .pytorch import TorchBackend
 from ..config.errors import InputError, listing, refuse, suggestion
 from ..config.files import DESCRIPTION, atomic_write, is_occupied, read_stored, remove
 from ..config.messages import quiet
-from ..config.parameters import parse_value
 from ..models.adapters import stored_bytes
 from ..models.compact import expand_folder
 from ..models.hardware import detect_hardware, limited_threads
@@ -155,11 +154,8 @@ def as_predictor(
         found = Predictor(source, tokenizer=tokenizer)
     found.objective = copy.copy(found.objective)
     found.labels = found.objective.labels = found.source.labels or []
-    found.objective.about = found.objective.about | {
-        "max_length": checked_length(
-            parse_value("max_length", max_length) or found.objective.about["max_length"], found.source
-        )
-    }
+    if max_length is not None:
+        found.objective.about = found.objective.about | {"max_length": checked_length(max_length, found.source)}
     return found, notes
 
 # %% ../../nbs/api/backends/predictor.ipynb #8cf1b597

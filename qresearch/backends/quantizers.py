@@ -33,13 +33,12 @@ from ..models.adapters import is_quantized
 from ..models.hardware import detect_hardware, restoring_process
 from ..models.layers import unwrap
 from ..models.loading import load_model, load_tokenizer, save_model
-from ..models.memory import save_copy
+from ..models.memory import describe_model, save_copy
 from ..models.source import Source, find_model
 from ..models.tokens import Tokens
 from ..objectives.base import Objective
 from ..quantization.bnb import load_quantized
-from ..quantization.integer import check_rounding, choose_recipe
-from ..quantization.recipe import simulated
+from ..quantization.recipe import check_rounding, choose_recipe, simulated
 from ..sparsity.calibration import Calibration, as_task, calibration_from, plain_examples
 from ..sparsity.masks import Masks, inherited_masks
 
@@ -185,7 +184,7 @@ def quantize(
     `bnb8`, `nf4`, `fp4` or one that you registered. `calibration` is a task, whose training rows are read, or a list of
     inputs. The files go to `out`, or else last as long as the result. It also takes a run's `calibration_rows`, `seed`,
     `input_scales`, `smoothing`, `rounding`, `group_size`, `sensitivity`, `keep_sensitive` and `double_quant`."""
-    check_names(parameters, [*QUANTIZING, "calibration_rows", "seed", "double_quant"])
+    check_names(parameters, [*QUANTIZING, "calibration_rows", "seed", "double_quant", "trust_remote_code"])
     refuse({f"{name} is for a run. Use qr.run(model=..., method='none').": name in parameters for name in _FOR_RUNS})
     config, task = Config(quantize=[method], out=out, **parameters), as_task(calibration)  # type: ignore[arg-type]
     folder = Path(config.out).expanduser() if config.out else None
@@ -200,16 +199,17 @@ def quantize(
     (name,) = resolve_quantizers(
         config, given.source, unwrap(given.model), calibration is not None, objective.graph_obstacle
     )
-    rows = (
-        None
-        if calibration is None
-        else calibration_from(task or calibration, objective, given.source, tokenizer, config.seed)
-    )
+    rows = None
+    if calibration is not None or objective.file_obstacle:
+        refuse({f"{given.source.location} needs its task as calibration.": objective.file_obstacle and not task})
+        rows = calibration_from(task or calibration, objective, given.source, tokenizer, config.seed)
     probe = probe_tokens(
         (rows(64) if rows else plain_examples(tokenizer, _PROBE, objective.about["max_length"])).tokens
     )
     with tempfile.TemporaryDirectory() as scratch, quiet():
-        source = save_copy(replace(given.source, loaded=given.model), tokenizer, Path(scratch))
+        source = describe_model(given.model, tokenizer)[0]  # A predictor's model may have been pruned since it loaded.
+        source = replace(source, trust_remote_code=config.trust_remote_code or given.source.trust_remote_code)
+        source = save_copy(source.with_labels(given.labels) if given.labels else source, tokenizer, Path(scratch))
         source = replace(source, saved={key: value for key, value in objective.about.items() if key != "base"})
         with atomic_write(folder := folder or Path(tempfile.mkdtemp(prefix="qresearch-"))) as draft:
             make_variant(name, source, draft, config, objective, rows, probe)

@@ -36,7 +36,7 @@ from ..config.parameters import Config
 from ..data.splits import sample_rows
 from ..data.task import inputs_of
 from ..models.loading import save_model
-from ..models.packing import Network
+from ..models.networks import Network
 from ..models.source import find_model
 from ..models.tokens import Tokens
 from ..objectives.reading import task_for

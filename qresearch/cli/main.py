@@ -17,6 +17,7 @@ from typing import Any
 
 import qresearch
 from ..config.errors import InputError
+from ..config.files import Result
 from ..config.parameters import PARAMETERS, check_names
 
 # %% ../../nbs/api/cli/main.ipynb #bcb2c932
@@ -138,11 +139,8 @@ def _predict(**flags: Any) -> None:
 
 def _runs(folder: str | None = None) -> None:
     table = qresearch.list_runs(folder)
-    print(
-        "There are no runs."
-        if table.empty
-        else table.astype(object).fillna("").to_string(index=False, float_format="{:.4g}".format)
-    )
+    listed = table.astype(object).fillna("").to_string(index=False, float_format="{:.4g}".format)
+    print("There are no runs." if table.empty else listed)
 
 
 def _tasks(data: str | None = None) -> None:
@@ -150,6 +148,9 @@ def _tasks(data: str | None = None) -> None:
 
     for name, place in locate_tasks(data).items():
         print(f"{name:<13} {place}")
+
+
+_COMMANDS: Result = {"outliers": _outliers, "compare": _compare, "predict": _predict, "tasks": _tasks, "runs": _runs}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -163,15 +164,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             check_names([name], [*PARAMETERS, "config", *_OWN_FLAGS[command]])
         if unknown:
             raise InputError(f"Cannot use {' '.join(unknown)!r}. See `qresearch {command} --help`.")
-        commands: dict[str, Any] = {
-            "outliers": _outliers,
-            "compare": _compare,
-            "predict": _predict,
-            "tasks": _tasks,
-            "runs": _runs,
-        }
-        commands |= {name: partial(_notebook, name) for name in ("train", "sweep", "search", "shrink")}
-        commands[command](**flags)
+        _COMMANDS.get(command, partial(_notebook, command))(**flags)
     except InputError as error:
         print(f"qresearch: {error}", file=sys.stderr)
         return 2

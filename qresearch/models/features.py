@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .layers import output_layer, watching_inputs
-from .packing import Classifier, Network
+from .networks import Classifier, Network
 from .tokens import Tokens
 
 # %% ../../nbs/api/models/features.ipynb #e37649e9

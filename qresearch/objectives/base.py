@@ -23,15 +23,14 @@ from datasets import Dataset
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from ..config.errors import InputError, cause
+from ..config.errors import InputError, cause, refuse
 from ..config.files import Result
 from ..data.assembly import RawTask, assemble
 from ..data.formats.decoding import mended
 from ..data.formats.table import Table
 from ..data.task import Task, inputs_of, labels_of
 from ..models.loading import require_labels
-from ..models.networks import network_for
-from ..models.packing import Network
+from ..models.networks import Network, network_for
 from ..models.source import Source
 from ..models.tokens import Tokens, cached_tokens, tokenize
 from .linear import Linear
@@ -219,11 +218,14 @@ class Objective(ABC):
                 raise InputError(
                     f"The metric {name!r} failed ({cause(error)}). Mend it, and register it again."
                 ) from error
-        for name in (
-            name for name, value in found.items() if is_loss(name) and name != "loss" and not math.isfinite(value)
-        ):
-            raise InputError(f"The metric {name!r} is {found[name]} for some rows. Make it give a number for any.")
-        return {name: float(value) if name == "loss" or math.isfinite(value) else 0.0 for name, value in found.items()}
+        for name in [
+            name for name, value in found.items() if not math.isfinite(value) and name not in ("loss", "perplexity")
+        ]:
+            refuse(
+                {f"The metric {name!r} is {found[name]} for some rows. Make it give a number for any.": is_loss(name)}
+            )
+            found[name] = 0
+        return {name: float(value) for name, value in found.items()}
 
     def from_predictions(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray] | None:
         "Outputs and truths that have the headline score of these stored `predictions`, if those say enough."

@@ -107,14 +107,9 @@ class Classification(Supervised):
         return logistic_heads(features, targets, len(self.labels), self.row_weights(targets))
 
     def top_answers(self, outputs: np.ndarray, count: int) -> list[list[tuple[str, float]]]:
-        order = np.argsort(-outputs, axis=1, kind="stable")[:, :count]
-        return [
-            [
-                (name, round(float(row[index]), 6))
-                for index, name in zip(indices, self.name_targets(indices), strict=True)
-            ]
-            for indices, row in zip(order, softmax(outputs.astype(float), axis=1), strict=True)
-        ]
+        names, chances = [*self.labels, *self.spare_labels], softmax(outputs.astype(float), axis=1).tolist()
+        rows = zip(np.argsort(-outputs, axis=1, kind="stable")[:, :count].tolist(), chances, strict=True)
+        return [[(names[index], round(row[index], 6)) for index in indices] for indices, row in rows]
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.cross_entropy(outputs, targets, reduction="none")

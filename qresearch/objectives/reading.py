@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from ..config.errors import InputError
+from ..config.files import Result
 from ..config.parameters import DATA_PARAMETERS, DataParameters, check_names
 from ..config.registry import require_function
 from ..config.values import is_named
@@ -73,13 +74,7 @@ def load_task(
     objective: str | None = None,
 ) -> Task:
     "A named task, a file, a folder of splits, a Hub data set's id, a DataFrame or a `datasets` object."
-    values: dict[str, Any] = {
-        "data": data,
-        "text": text,
-        "text_pair": text_pair,
-        "label": label,
-        "objective": objective,
-    }
+    values: Result = {"data": data, "text": text, "text_pair": text_pair, "label": label, "objective": objective}
     return task_for(DataParameters(task=task, **values)) if is_named(task) else task_for(DataParameters(**values), task)
 
 # %% ../../nbs/api/objectives/reading.ipynb #6c7628b7

@@ -71,14 +71,14 @@ def objective_of(source: Source, tokenizer: PreTrainedTokenizerBase, max_length:
     about = {parameter: getattr(Config, parameter) for parameter in OBJECTIVES[name].parameters}
     most = min(source.longest or 512, 512, 512 if source.loaded is None else tokenizer.model_max_length)
     about |= {"objective": name, "max_length": most, "longest": source.longest} | source.saved | source.reading()
-    about["max_length"] = checked_length(parse_value("max_length", max_length) or about["max_length"], source)
+    about |= {} if max_length is None else {"max_length": checked_length(max_length, source)}
     objective = OBJECTIVES[name](source.labels or [], about)
     objective.load(Path(source.location))
     return objective
 
 
 def checked_length(max_length: int, source: Source) -> int:
-    if max_length > (source.longest or math.inf):
+    if (max_length := parse_value("max_length", max_length)) > (source.longest or math.inf):
         raise InputError(
             f"max_length is {max_length}, but {source.location} has positions for only {source.longest}. Lower it."
         )

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..sparsity.solver import inverse_factor, solve
+from ..sparsity.oneshot import inverse_factor, solve
 
 # %% ../../nbs/api/quantization/grids.ipynb #401b8e48
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['Recipe', 'Scheme', 'plain_recipe', 'simulated', 'with_input_grids', 'with_exact_outliers', 'with_gptq',
-           'sensitivities', 'with_more_bits']
+           'sensitivities', 'with_more_bits', 'check_rounding', 'choose_recipe']
 
 # %% ../../nbs/api/quantization/recipe.ipynb #fe3b860b
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,6 +19,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ..config.errors import InputError, holding
+from ..config.messages import say
+from ..config.parameters import QuantizingParameters
 from ..config.process import replaced
 from ..models.embbert import CausalConvolution
 from ..models.layers import architecture_of, blocks, matrix, output_layer
@@ -28,7 +31,7 @@ from ..objectives.base import Objective
 from .activations import InputGrid, choose_grid, observe
 from .grids import Rounded, gptq, round_int4, round_int8
 from ..sparsity.calibration import layer_hessians
-from ..sparsity.masks import Masks, prunable
+from ..sparsity.masks import Masks, inherited_masks, prunable
 
 # %% ../../nbs/api/quantization/recipe.ipynb #c45f9f35
 @dataclass(frozen=True)
@@ -174,4 +177,54 @@ def with_more_bits(recipe: Recipe, names: list[str]) -> Recipe:
         name: Scheme(8) if name in names else scheme
         for name, scheme in recipe.items()
         if name not in names or scheme.bits == 4
+    }
+
+# %% ../../nbs/api/quantization/recipe.ipynb #85ba1c66
+def check_rounding(bits: int, config: QuantizingParameters, skeleton: PreTrainedModel, has_rows: bool) -> None:
+    if config.keep_sensitive >= (layers := len(prunable(skeleton, embeddings=True))):
+        raise InputError(f"keep_sensitive is {config.keep_sensitive}, but the model has {layers} layers. Keep fewer.")
+    needs_rows = {
+        "rounding='nearest'": bits == 4 and config.rounding == "gptq",
+        "input_scales='per_token'": config.input_scales == "fixed",
+        "sensitivity=False and keep_sensitive=0": config.sensitivity or config.keep_sensitive,
+        "qat_steps=0": config.qat_steps,
+    }
+    for instead in holding({} if has_rows else needs_rows):
+        raise InputError(f"There is no train split or other calibration for int{bits}. Add one, or give {instead}.")
+
+# %% ../../nbs/api/quantization/recipe.ipynb #829b6e0e
+_SENSITIVITY_ROWS, _OUTLIER_ROWS = 128, 16
+
+
+def _described(scheme: Scheme | None, is_table: bool) -> dict[str, Any]:
+    if scheme is None or scheme.bits == 4 or is_table:
+        return {"bits": scheme.bits if scheme else 32}
+    grid = scheme.inputs
+    return {"bits": 8, "input_scale": "fixed" if grid.scale else "per_token", "smoothed": grid.smoothing is not None}
+
+
+def choose_recipe(
+    model: PreTrainedModel,
+    bits: int,
+    config: QuantizingParameters,
+    rows: Callable[..., Tokens] | None,
+    objective: Objective,
+) -> tuple[Recipe, dict[str, Any]]:
+    "The recipe, and what it does to each large layer. `rows` gives the calibration rows, or at most so many of them."
+    recipe, kept, measured = plain_recipe(model, bits, config.group_size), inherited_masks(model), {}
+    if rows:
+        recipe = with_input_grids(model, recipe, rows(), config.input_scales, config.smoothing)
+        recipe = with_exact_outliers(model, recipe, rows(_OUTLIER_ROWS))
+    if rows and (config.sensitivity or config.keep_sensitive):
+        say("Measuring each layer's sensitivity")
+        measured = sensitivities(model, recipe, rows(_SENSITIVITY_ROWS), objective)
+        recipe = with_more_bits(recipe, list(measured)[: config.keep_sensitive])
+    if rows and bits == 4:
+        recipe = with_input_grids(
+            model, recipe, rows(), config.input_scales, config.smoothing
+        )  # For the spared layers.
+        recipe = with_gptq(model, recipe, rows(), kept) if config.rounding == "gptq" else recipe
+    return recipe, {
+        name: _described(recipe.get(name), layer is model.get_input_embeddings()) | {"sensitivity": measured.get(name)}
+        for name, layer in prunable(model, embeddings=True).items()
     }

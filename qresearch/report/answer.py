@@ -83,9 +83,7 @@ def _beaten_by(result: Result) -> str:
     scores = f"{name} scores {points(best, metric=metric)}"
     if round(merit(found["difference"]["value"], metric), 3) > 0:
         return f" A cheaper model does better: {scores}, {effect(found['difference'], metric)}."
-    if (
-        round(merit(best - own, metric), 3) > 0
-    ):  # The reference is a baseline, which the run's own model does not match.
+    if round(merit(best - own, metric), 3) > 0:  # The reference is a baseline, which this model does not match.
         return f" A cheaper model does better than {result['main']}: {scores}, against {points(own, metric=metric)}."
     return ""
 
@@ -100,11 +98,8 @@ def verdict(result: Result) -> str:
         earlier = points(before["metrics"][metric], metric=metric)
         opening += f", against {earlier} for {before['name']}: {effect(before['gain'], metric)}"
     elif result["chance"] is not None:
-        beats = (
-            "against"
-            if all(merit(end - result["chance"], metric) > 0 for end in reference["interval"])
-            else "not clearly above the"
-        )
+        clear = all(merit(end - result["chance"], metric) > 0 for end in reference["interval"])
+        beats = "against" if clear else "not clearly above the"
         opening += f", {beats} {points(result['chance'], metric=metric)} of {chance_name(result)}"
     changes = [_change(other, variant, reference, metric) for other, variant in others]
     return "; ".join([opening, *changes]) + "." + against_original(result, result["variants"]) + _beaten_by(result)

@@ -51,15 +51,8 @@ def sparsity_curve(result: Result) -> Html:
     shares, scores, intervals = ([point[key] for point in curve["points"]] for key in ("sparsity", "score", "interval"))
 
     def draw(axes: Axes) -> None:
-        error_bars(
-            axes,
-            [100 * share for share in shares],
-            scores,
-            intervals,
-            metric,
-            label="pruned by magnitude",
-            **look("sparse"),
-        )
+        style = look("sparse") | {"label": "pruned by magnitude"}
+        error_bars(axes, [100 * share for share in shares], scores, intervals, metric, **style)
         if curve["chance"] is not None:
             axes.axhline(factor(metric) * curve["chance"], color="grey", linestyle=":", label=chance_name(result))
 

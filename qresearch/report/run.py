@@ -98,13 +98,8 @@ def run_report(result: Result, predictions: list[dict[str, Any]], path: Path) ->
     figures.append(
         zeros_figure(result["variants"].get("sparse"), result["structure"], result["config"]["prune_embeddings"])
     )
-    curves = learning_curves(
-        result["training"],
-        result["config"],
-        objective.trains_on_its_loss,
-        result["data"]["rows"].get("selection", 0),
-        result["data"]["selected_on"],
-    )
+    validation = result["data"]["rows"].get("selection", 0), result["data"]["selected_on"]
+    curves = learning_curves(result["training"], result["config"], objective.trains_on_its_loss, *validation)
     answers = [show_evidence(objective.evidence(result, predictions), main), all_scores(result)]
     sections = {
         "answer": answer(result),

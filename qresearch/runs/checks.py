@@ -43,27 +43,22 @@ def check_objective(config: Config, objective: str) -> None:
         issubclass(kind, Supervised),
     )
     other = f", or register it with objective={objective!r}" * (config.select_by in METRICS)
-    problems = {
-        f"select_by is {config.select_by!r}, no metric of {objective}. Choose from {listing(metrics)}{other}.": (
-            config.select_by not in (None, *metrics)
-        ),
-        f"unlabelled and augment are for classification and regression, not {objective}. Leave them out.": (
-            (config.unlabelled or config.augment) and not labelled
-        ),
-        f"head_start is for classification and regression, not {objective}. Leave it out.": (
-            config.head_start == "fitted" and not labelled
-        ),
-        f"{config.model} is for classification, regression and masked words, not {objective}. "
-        "To pretrain it on a corpus, give objective='mlm'.": config.model in TINY
-        and kind.head not in ("classifier", "masked"),
+    if config.select_by not in (None, *metrics):
+        choose = f"Choose from {listing(metrics)}{other}."
+        raise InputError(f"select_by is {config.select_by!r}, which is no metric of {objective}. {choose}")
+    for name in (name for name in kind.refuses if getattr(config, name)):
+        raise InputError(f"{name} does not work for {objective}: {kind.refuses[name]}. Leave it out.")
+    needs_labels = {
+        "unlabelled and augment are": config.unlabelled or config.augment,
+        "head_start is": config.head_start == "fitted",
     }
-    refuse(
-        {
-            f"{name} does not work for {objective}: {why}. Leave it out.": getattr(config, name)
-            for name, why in kind.refuses.items()
-        }
-        | problems
-    )
+    for what in holding({} if labelled else needs_labels):
+        raise InputError(f"{what} for classification and regression, not {objective}. Leave that out.")
+    if config.model in TINY and kind.head not in ("classifier", "masked"):
+        raise InputError(
+            f"{config.model} is for classification, regression and masked words, not {objective}. "
+            "To pretrain it on a corpus, give objective='mlm'."
+        )
     for owner, others in OBJECTIVES.items():
         for name in (name for name in others.parameters if name in changed and name not in kind.parameters):
             raise InputError(f"{name} is for {owner}, but this task's objective is {objective}. Leave it out.")
@@ -185,18 +180,13 @@ def check_scores(objective: Objective, rows: Examples) -> None:
     "A user's own metric or objective is tried on random outputs, so that its fault does not wait for the training."
     outputs = np.random.default_rng(0).normal(size=(len(rows.truths), len(objective.labels) or 1)).astype(np.float32)
     scores, answers = objective.all_scores(outputs, rows.truths), objective.decode(outputs)
-    name = type(objective).__name__
-    problems = {
-        f"The score of {name} must give each of its metrics, {listing(objective.metrics)}.": set(objective.metrics)
-        - set(scores),
-        f"The decode of {name} must give a dict with a 'prediction' for each row.": not isinstance(answers[0], dict)
-        or "prediction" not in answers[0],
-        f"The loss of {name} must give one number for each row.": objective.loss(
-            torch.from_numpy(outputs), torch.from_numpy(rows.targets)
-        ).shape
-        != (len(outputs),),
-    }
-    refuse(problems)
+    name, losses = type(objective).__name__, objective.loss(torch.from_numpy(outputs), torch.from_numpy(rows.targets))
+    if set(objective.metrics) - set(scores):
+        raise InputError(f"The score of {name} must give each of its metrics, {listing(objective.metrics)}.")
+    if not isinstance(answers[0], dict) or "prediction" not in answers[0]:
+        raise InputError(f"The decode of {name} must give a dict with a 'prediction' for each row.")
+    if losses.shape != (len(outputs),):
+        raise InputError(f"The loss of {name} must give one number for each row.")
 
 
 def finished_model(

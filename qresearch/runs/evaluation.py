@@ -25,7 +25,7 @@ from ..objectives.reading import load_task
 from ..objectives.table import OBJECTIVES, objective_on
 from ..report.answer import effect
 from ..report.page import bullets, headline, join, table
-from ..report.style import change_cell, metric_name, points, score_cell, span
+from ..report.style import metric_name, points, score_cell, span
 
 # %% ../../nbs/api/runs/evaluation.ipynb #8bef16cb
 @dataclass(frozen=True, eq=False)
@@ -79,24 +79,16 @@ class Evaluation:
 
     def __repr__(self) -> str:
         score, reach = points(self.score, metric=self.metric), span(self.interval, metric=self.metric)
-        against = (
-            f" Against the other model, that is {effect(self.difference, self.metric)}." if self.difference else ""
-        )
-        return f"On {self.rows} the model scores {score} {metric_name(self.metric)} ({reach}).{against}"
+        said = f"On {self.rows} the model scores {score} {metric_name(self.metric)} ({reach})."
+        if change := self.difference:
+            paired = span(change["interval"], True, self.metric)
+            said += f" Against the other model that is {effect(change, self.metric)}; the paired interval is {paired}."
+        return said
 
     def _repr_html_(self) -> str:
-        rows = [
-            [
-                metric_name(name),
-                score_cell(self.summary(), name),
-                change_cell(self.difference if name == self.metric else None, name),
-            ]
-            for name in self.metrics
-        ]
-        header = ["metric", "score (95% interval)", "difference"][: 3 if self.difference else 2]
-        return join(
-            [headline(repr(self)), table(header, [row[: len(header)] for row in rows]), bullets(self.notes)]
-        )._repr_html_()
+        scores = [[metric_name(name), score_cell(self.summary(), name)] for name in self.metrics]
+        listed = table(["metric", "score (95% interval)"], scores)
+        return join([headline(repr(self)), listed, bullets(self.notes)])._repr_html_()
 
 
 def prediction_rows(objective: Objective, outputs: np.ndarray, truths: np.ndarray | None = None) -> Predictions:

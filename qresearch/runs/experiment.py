@@ -87,11 +87,11 @@ class Step:
         return join([headline(self.summary), self.figures])._repr_html_()
 
 # %% ../../nbs/api/runs/experiment.ipynb #cae54651
-def _saved_model(model: Any, tokenizer: Any, labels: list[str], runs: Path) -> tuple[str, list[str]]:
+def _saved_model(model: Any, tokenizer: Any, labels: list[str], runs: Path, trusted: bool) -> tuple[str, list[str]]:
     source, tokenizer = describe_model(model, tokenizer)
     source, notes = named_by(source, labels)
     with tempfile.TemporaryDirectory() as scratch:
-        save_copy(source, tokenizer, Path(scratch))
+        save_copy(replace(source, trust_remote_code=trusted), tokenizer, Path(scratch))
         folder = runs / "models" / f"{source.config.model_type}-{content_hash(sorted(Path(scratch).glob('*.*')))[:12]}"
         if not weight_files(folder):
             with atomic_write(folder) as draft:
@@ -128,7 +128,9 @@ class Experiment:
         with quiet():
             if model is not None:
                 labels = loaded.labels if config.method == "none" else []
-                name, notes = on_rank_zero(lambda: _saved_model(model, tokenizer, labels, runs))
+                name, notes = on_rank_zero(
+                    lambda: _saved_model(model, tokenizer, labels, runs, config.trust_remote_code)
+                )
                 config = replace(config, model=name)
             plan = make_plan(replace(config, out=None) if overwrite else config, loaded, announce=True)
         plan = replace(plan, config=replace(plan.config, out=config.out), cautions=(*plan.cautions, *notes))
@@ -219,12 +221,8 @@ class Experiment:
             self._made, self._done = on_rank_zero(lambda: Variants.of(open_run(self.path).result, self.path)), 4
             return self._made
         with self._working():
-            for step in (
-                self._train,
-                partial(self._save, save_pruned),
-                partial(self._save, save_quantized),
-                self._measure,
-            )[self._done : steps]:
+            every = (self._train, partial(self._save, save_pruned), partial(self._save, save_quantized), self._measure)
+            for step in every[self._done : steps]:
                 step()
                 self._done += 1
         return self._made
@@ -235,8 +233,7 @@ class Experiment:
         plan = self._plan
         with restoring_process(), quiet(), advice_on_memory(self.config), ExitStack() as stack:
             more = {"defaults": self.config.defaults, "choice": plan.choice and asdict(plan.choice)}
-            rows = Path(self.config.task).expanduser() if self._overwrite else None
-            on_rank_zero(lambda: stack.enter_context(claimed(self.path, self._identity, rows, **more)))
+            on_rank_zero(lambda: stack.enter_context(claimed(self.path, self._identity, self._overwrite, **more)))
             self._overwrite = False
             stack.push(self._stop_tracking)
             if is_rank_zero() and not self._events:

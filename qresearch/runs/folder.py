@@ -17,18 +17,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..config.errors import InputError, cause, holding
-from qresearch.config.files import (
-    DESCRIPTION,
-    FORMAT,
-    RUN_FOLDERS,
-    Result,
-    digest,
-    read_stored,
-    remove,
-    weight_files,
-    write_json,
-)
+from ..config.errors import InputError, cause
+from ..config.files import FORMAT, RUN_FOLDERS, Result, digest, read_stored, remove, weight_files, write_json
 from ..config.parameters import DATA_PARAMETERS, LATEST_DEFAULTS, Config, changed_values
 from ..data.catalog import task_name
 
@@ -100,13 +90,12 @@ def _difference(stored: Identity, ours: Identity) -> str | None:
     ]:
         return f"another config ({'; '.join(changed[:4])})"
     edited = {name for name, _ in stored.get("code", {}).items() ^ ours.get("code", {}).items()}
-    others = {
-        f"other code: its {' and '.join(sorted(edited))} has been edited since": edited,
-        "other data: its rows or labels have changed since": (stored["data"], stored["task"])
-        != (ours["data"], ours["task"]),
-        "other weights: its model, teacher or baseline has changed since": stored["models"] != ours["models"],
-    }
-    return next(iter(holding(others)), None)
+    if edited:
+        return f"other code: its {' and '.join(sorted(edited))} has been edited since"
+    if stored["data"] != ours["data"] or stored["task"] != ours["task"]:
+        return "other data: its rows or labels have changed since"
+    same = stored["models"] == ours["models"]
+    return None if same else "other weights: its model, teacher or baseline has changed since"
 
 # %% ../../nbs/api/runs/folder.ipynb #6a9ea384
 def _is_run(folder: Path) -> bool:
@@ -131,9 +120,8 @@ def is_finished(folder: Path, identity: Identity, metrics: Result | None = None)
     check_folder(folder, identity)
     result = read_stored(folder / "result.json")
     finished = bool(result) and not result.get("failed") and (metrics or {}).items() <= result.get("code", {}).items()
-    if finished := finished and all(
-        weight_files(folder / name) for name in result.get("variants", ())
-    ):  # The run may have been killed while it cleared these away.
+    finished = finished and all(weight_files(folder / name) for name in result.get("variants", ()))
+    if finished:  # The run may have been killed while it cleared these away.
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)
     return finished
 
@@ -161,28 +149,22 @@ def clear_drafts(folder: Path) -> None:
         remove(draft)
 
 
-def _clear_run(folder: Path, keep: Path) -> None:
-    "Delete what a run wrote, the result first, but not a user's own files or the folder that holds `keep`."
-    variants = [file.parent for file in folder.glob(f"*/{DESCRIPTION}") if file.parent.name in _variant_names(folder)]
-    names = ("result.json", "README.md", "report.html", "events.jsonl", "trackers.json", *RUN_FOLDERS)
-    for path in [*(folder / name for name in names), *variants]:
-        if not keep.resolve().is_relative_to(path.resolve()):
-            remove(path)
-
-
-def _variant_names(folder: Path) -> list[str]:
-    return ["dense", "sparse", "adapter", "trimmed", *stored_run(folder)["config"].get("quantize", ())]
+def _clear_run(folder: Path) -> None:
+    "Delete what a run made, the result first. A user's own files stay, and so do rows, which the next run may read."
+    variants = ("dense", "sparse", "adapter", "trimmed", *stored_run(folder)["config"].get("quantize", ()))
+    made = ("result.json", "README.md", "report.html", "events.jsonl", "trackers.json", *RUN_FOLDERS, *variants)
+    for name in sorted({path.name for path in folder.iterdir()} & set(made) - {"data"}, key=made.index):
+        remove(folder / name)
 
 
 @contextmanager
-def claimed(folder: Path, identity: Identity, overwrite_for: Path | None = None, **more: Any) -> Iterator[None]:
-    """`more` is stored beside the identity, and is no part of it. With `overwrite_for`, the place of the new run's
-    rows, any run in `folder` is deleted first."""
-    check_folder(folder, None if overwrite_for else identity)
+def claimed(folder: Path, identity: Identity, overwrite: bool = False, **more: Any) -> Iterator[None]:
+    "`more` is stored beside the identity, and is no part of it."
+    check_folder(folder, None if overwrite else identity)
     with locked(folder):
-        check_folder(folder, None if overwrite_for else identity)
-        if overwrite_for and _is_run(folder):
-            _clear_run(folder, overwrite_for)
+        check_folder(folder, None if overwrite else identity)
+        if overwrite and _is_run(folder):
+            _clear_run(folder)
         clear_drafts(folder)
         if stored_identity(folder) != identity:
             remove(folder / "events.jsonl")

@@ -108,9 +108,8 @@ def predict_file(
     if (cells := mended(table.columns)) != table.columns:
         say(f"{source} holds halves of characters (lone surrogates), read and written as \ufffd.", warning=True)
     frame = pd.DataFrame(dict(enumerate(cells))).set_axis(mended(table.names), axis=1)
-    for name in ("prediction", "probability")[
-        : 1 + ("probability" in answers or (answers.empty and bool(predictor.labels)))
-    ]:
+    with_probability = "probability" in answers or (answers.empty and bool(predictor.labels))
+    for name in ("prediction", "probability") if with_probability else ("prediction",):
         spellings = (name, *(f"{name}_{number}" for number in range(2, 999)))
         frame[next(free for free in spellings if free not in table.names)] = answers.get(name)
     if target is not None:

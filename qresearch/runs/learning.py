@@ -24,8 +24,8 @@ from ..data.unlabelled import augmented
 from ..models.adapters import add_lora, float_model
 from ..models.cache import WORTH_CACHING, cached_arrays
 from ..models.layers import blocks, unwrap
-from ..models.loading import load_model, load_tokenizer, require_labels, save_model
-from ..models.packing import Network
+from ..models.loading import load_model, load_tokenizer, require_head, save_model
+from ..models.networks import Network
 from ..models.source import Source
 from ..objectives.base import Examples
 from ..quantization.bnb import load_quantized
@@ -53,12 +53,8 @@ def _teacher_outputs(plan: Plan, rows: Dataset) -> TeacherOutputs:
         ask = partial(_ask, source, rows, with_states)
         key = [source.revision, source.saved, with_states, texts_of(rows)]
         answers = cached_arrays("teachers", key, ask) if len(rows) >= WORTH_CACHING else ask()
-        taught.add(
-            answers,
-            require_labels(source, labels, "teacher", plan.objective.problem_type)[: len(labels)]
-            if labels
-            else slice(None),
-        )
+        order = require_head(source, labels, "teacher", plan.objective.problem_type)[: len(labels)]
+        taught.add(answers, order or slice(None))
     return taught
 
 # %% ../../nbs/api/runs/learning.ipynb #37d5d37a

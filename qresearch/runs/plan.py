@@ -25,7 +25,7 @@ from ..data.task import Task, texts_of
 from ..data.unlabelled import Row, read_unlabelled
 from ..models.hardware import Hardware, detect_hardware
 from ..models.loading import label_order, load_tokenizer
-from ..models.packing import Network
+from ..models.networks import Network
 from ..models.source import Source, find_model
 from ..models.tiny import TINY, named_model, train_bpe
 from ..models.tokens import Tokens
@@ -169,11 +169,8 @@ def _tokenizer(config: Config, source: Source, splits: Splits, more: list[Row]) 
         source, tokenizer.convert_ids_to_tokens(list(range(rows, known))), config.method != "none"
     )
     tokenizer.add_tokens(list(config.new_tokens))
-    return (
-        tokenizer,
-        min(known, rows),
-        cautions + unknown_tokens(source, tokenizer, next(iter(splits.labelled().values()))),
-    )
+    cautions += unknown_tokens(source, tokenizer, next(iter(splits.labelled().values())))
+    return tokenizer, min(known, rows), cautions
 
 
 def check_room(plan: Plan) -> None:

@@ -68,13 +68,8 @@ def error_table(predictions: list[dict[str, Any]], texts: dict[str, list[str]]) 
     wrong = table[table.label != table.prediction]
     if "probability" not in table and table.label.dtype.kind == "f":
         wrong = wrong.assign(error=wrong.prediction - wrong.label)
-    return wrong.sort_values(
-        [name for name in ("probability", "error") if name in wrong],
-        key=abs,
-        ascending=False,
-        kind="stable",
-        ignore_index=True,
-    )
+    sureness = [name for name in ("probability", "error") if name in wrong]
+    return wrong.sort_values(sureness, key=abs, ascending=False, kind="stable", ignore_index=True)
 
 # %% ../../nbs/api/runs/record.ipynb #4727fed2
 @dataclass(frozen=True)

@@ -29,11 +29,8 @@ def identity_of(plan: Plan) -> Identity:
     named = (Path(name).expanduser() for name in files if name)
     revisions = [source.revision for source in sources] + [content_hash([file]) for file in named if file.is_file()]
     code = TASKS.digests(task_name(plan.config.task)) | OBJECTIVES.digests(plan.task.objective)
-    code |= (
-        METRICS.digests(plan.config.select_by)
-        | PRUNINGS.digests(plan.config.pruning)
-        | QUANTIZERS.digests(*plan.config.quantize)
-    )
+    code |= METRICS.digests(plan.config.select_by) | PRUNINGS.digests(plan.config.pruning)
+    code |= QUANTIZERS.digests(*plan.config.quantize)
     return make_identity(plan.config, plan.task.name, plan.task.fingerprint, revisions, code)
 
 

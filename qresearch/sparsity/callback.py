@@ -21,7 +21,7 @@ from ..models.layers import unwrap
 from ..models.memory import bare_model
 from .masks import Masks, apply_masks, inherited_masks, sparsity_of
 from .schedules import Schedule
-from .table import PRUNINGS, asked_of, check_reachable, target_of
+from .table import PRUNINGS, asked_of, check_reachable, require_target, target_of
 
 # %% ../../nbs/api/sparsity/callback.ipynb #9e8b866b
 class SparsityCallback(TrainerCallback):
@@ -40,14 +40,11 @@ class SparsityCallback(TrainerCallback):
         prune_every: int | None = None,
         seed: int | None = None,
     ) -> None:
-        self._values: Result = {
-            "sparsity": sparsity,
-            "pruning": method,
-            "pattern": pattern,
-            "prune_embeddings": prune_embeddings,
-        }
+        self._values: Result = {"sparsity": sparsity, "pruning": method, "pattern": pattern}
+        self._values |= {"prune_embeddings": prune_embeddings}
         self._values |= {"prune_start": prune_start, "prune_end": prune_end, "prune_every": prune_every}
         asked, self._seed, self._inherited = PruningParameters(**self._values), seed, Masks()
+        require_target(sparsity, asked.pattern)
         if asked.pattern == "structured" or not PRUNINGS[asked.pruning or "gradual"].schedule:
             raise InputError(
                 "SparsityCallback prunes in training, by gradual, static or rigl. For the rest, use qr.prune."
@@ -75,13 +72,8 @@ class SparsityCallback(TrainerCallback):
         if asked.pruning:
             check_reachable(model, target_of(asked), zeros)
         inherited = {name: kept.to(zeros[name].device) for name, kept in self._inherited.items() if name in zeros}
-        self.attach(
-            model,
-            asked,
-            state.max_steps,
-            inherited if resumed else zeros,
-            args.seed if self._seed is None else self._seed,
-        )
+        seed = args.seed if self._seed is None else self._seed
+        self.attach(model, asked, state.max_steps, inherited if resumed else zeros, seed)
         layers = self.schedule.target.layers(model).items() if resumed else ()
         self.hold(
             zeros | {name: applied_weight(layer) != 0 for name, layer in layers} if resumed else self.schedule.start()
@@ -100,12 +92,6 @@ class SparsityCallback(TrainerCallback):
         logs["sparsity"] = state.log_history[-1]["sparsity"] = self.sparsity
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.load_best_model_at_end:
-            self.hold(
-                inherited_masks(self.schedule.model)
-                if self.schedule.model is unwrap(self.schedule.model)
-                else self.masks
-            )
         if not self.schedule.reached(state.global_step):
             say(
                 f"Training ended before the pruning did, at a sparsity of {self.sparsity:.0%}. Lower prune_end.",

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..config.errors import InputError, refuse
+from ..config.errors import InputError
 from ..config.messages import quiet, say
 from ..config.parameters import PruningParameters, parse_value
 from ..models.adapters import applied_weight
@@ -88,18 +88,13 @@ def prune(
         return model
     check_reachable(inner, target_of(asked), inherited_masks(inner))
     task, structured = as_task(calibration), asked.pattern == "structured"
-    refuse(
-        {
-            "pattern='structured' ranks by the loss, so it needs labels. Give a task as calibration.": structured
-            and task is None,
-            f"{name} needs rows to calibrate on. Give calibration=..., a task or a list of inputs.": calibration is None
-            and needs_calibration(asked),
-            "A model with an adapter is pruned only by magnitude. Call its merge_and_unload() first.": inner
-            is not unwrap(inner)
-            and asked.pruning != "magnitude",
-        }
-    )
-    if calibration is None:
+    if structured and task is None:
+        raise InputError("pattern='structured' ranks by the loss, so it needs labels. Give a task as calibration.")
+    if calibration is None and needs_calibration(asked):
+        raise InputError(f"{name} needs rows to calibrate on. Give calibration=..., a task or a list of inputs.")
+    if inner is not unwrap(inner) and asked.pruning != "magnitude":
+        raise InputError("A model with an adapter is pruned only by magnitude. Call its merge_and_unload() first.")
+    if calibration is None or asked.pruning == "magnitude":
         prune_model(inner, asked, None)
         return model
     source, tokenizer = describe_model(inner, tokenizer)

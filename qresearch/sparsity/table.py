@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PRUNINGS', 'Pruning', 'register_pruning', 'needs_calibration', 'prunes_in_training', 'target_of', 'resolve_pruning',
-           'check_reachable', 'asked_of']
+           'check_reachable', 'require_target', 'asked_of']
 
 # %% ../../nbs/api/sparsity/table.ipynb #7ad7b000
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ..config.errors import InputError, refuse
+from ..config.errors import InputError
 from ..config.parameters import PruningParameters
 from ..config.registry import Registry, require_function
 from ..models.adapters import applied_weight, is_quantized
@@ -154,17 +154,15 @@ def check_reachable(model: nn.Module, target: Target, inherited: Masks) -> None:
             )
 
 
+def require_target(sparsity: Any, pattern: str) -> None:
+    if sparsity is None and not parse_pattern(pattern):
+        raise InputError("Give a sparsity, such as 0.5, or a pattern such as '2:4'.")
+
+
 def asked_of(model: nn.Module, method: str, **values: Any) -> PruningParameters:
     "What a part is asked to do to a `model` in memory, checked as a run's request is."
     asked = PruningParameters(**values)
-    refuse(
-        {
-            f"Found no linear layers to prune in this {type(model).__name__}. Give another model.": not prunable(model),
-            "The model is quantized already. Prune the float model, and quantize that.": any(
-                map(is_quantized, model.modules())
-            ),
-            "Give a sparsity, such as 0.5, or a pattern such as '2:4'.": values["sparsity"] is None
-            and not parse_pattern(asked.pattern),
-        }
-    )
+    require_target(values["sparsity"], asked.pattern)
+    if any(map(is_quantized, model.modules())):
+        raise InputError("The model is quantized already. Prune the float model, and quantize that.")
     return replace(asked, **resolve_pruning(asked, method, model))

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..config.parameters import TrainingParameters
 from ..models.layers import blocks, is_causal, unwrap
-from ..models.packing import Network
+from ..models.networks import Network
 from ..models.tokens import Tokens
 from ..objectives.base import Objective
 from .plugin import Plugin

@@ -23,7 +23,7 @@ from ..config.parameters import PruningParameters, TrainingParameters
 from ..config.process import process_count
 from ..models.hardware import Hardware
 from ..models.layers import unwrap
-from ..models.packing import Network
+from ..models.networks import Network
 from ..objectives.base import Examples, Objective
 from ..sparsity.census import count_weights
 from ..sparsity.masks import Masks
@@ -31,11 +31,10 @@ from ..sparsity.table import prunes_in_training
 from .arguments import one_cycle, step_counts, training_arguments
 from .checkpoints import checkpoint_step, last_good_checkpoint
 from .distillation import Distiller, TeacherOutputs, classified_states
-from .embeddings import LazyEmbeddings, word_table
 from .events import Events
 from .monitor import BestEpoch, Progress
 from .parallel import on_rank_zero, start_alike
-from .plugin import Plugin, Pruner, RowWeights
+from .plugin import LazyEmbeddings, Plugin, Pruner, RowWeights, word_table
 from .probes import NextSentence, Overlap
 from .trainer import RaggedTrainer
 

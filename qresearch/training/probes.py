@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.layers import blocks, unwrap
-from ..models.packing import Network
+from ..models.networks import Network
 from .plugin import Plugin
 
 # %% ../../nbs/api/training/probes.ipynb #272b4109

@@ -20,7 +20,7 @@ from ...config.errors import listing
 from ...models.architectures import ACTIVATION, ARCHITECTURES, first_position
 from ...models.embbert import EmbBertConfig
 from ...models.layers import blocks, head_of, matrix
-from ...models.packing import can_pack
+from ...models.networks import can_pack
 from ...quantization.recipe import Recipe
 
 # %% ../../../nbs/api/backends/onnx/export.ipynb #32938f08
