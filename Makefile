@@ -5,14 +5,19 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told to compile nothing, so Python must keep what it compiles: else each process compiles torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test notebooks lab export lint reports
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+.PHONY: demo test test-slow notebooks lab export lint reports
 
 demo: $(READY)  ## Train on the bundled sample task, and print the path of the report
 	@$(BIN)/qresearch train --task sample
 
-test: $(READY)  ## Everything that CI runs
+test: $(READY)  ## Lint, the source notebooks, and the quick tests
 	@$(MAKE) --no-print-directory -j2 lint notebooks
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-slow: $(READY)  ## The other tests. With UNTIL, in seconds since 1970, those that would start later are skipped
+	$(PYTEST) -m slow $(if $(UNTIL),--until $(UNTIL))
 
 notebooks: $(READY)
 	$(BIN)/python tests/run_notebooks.py

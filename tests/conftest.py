@@ -2,6 +2,7 @@ import gc
 import os
 import random
 import tempfile
+import time
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
@@ -52,9 +53,18 @@ def quick_measures():
         yield
 
 
+def pytest_addoption(parser):
+    parser.addoption("--until", type=float, help="seconds since 1970, after which only tests on real data start")
+
+
 def pytest_collection_modifyitems(items):
     """The files that start other processes go first, so that no worker is left with one of them at the end."""
     items.sort(key=lambda item: item.path.stem not in ("test_notebooks", "test_scale"))
+
+
+def pytest_runtest_setup(item):
+    if time.time() > (item.config.getoption("until") or float("inf")) and "real_data" not in item.fixturenames:
+        pytest.skip("out of time")
 
 
 @pytest.fixture

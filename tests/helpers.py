@@ -20,6 +20,11 @@ from qresearch.training.trainer import RaggedTrainer
 TEXTS = ["1 good good", "the was the 77 bad bad", "was", "5 the the the was was good"]
 
 
+def slow_after(count, cases):
+    """The first `count` cases are quick tests, and the others slow ones."""
+    return [pytest.param(case, marks=[pytest.mark.slow] * (at >= count)) for at, case in enumerate(cases)]
+
+
 def pruned_weights(run, variant=None):
     return {name: applied_weight(layer) for name, layer in prunable(qr.load(run, variant).model).items()}
 

@@ -6,6 +6,7 @@ import pytest
 
 import qresearch as qr
 
+pytestmark = pytest.mark.slow
 RECIPES = {
     "gradual under lora": {"method": "lora", "sparsity": 0.5, "quantize": ["bnb8"]},
     "rigl from scratch": {"from_scratch": True, "sparsity": 0.5, "pruning": "rigl"},

@@ -23,6 +23,7 @@ from qresearch.training import trainer
 @pytest.mark.parametrize(
     ("kind", "sign"), [(kind, signal.SIGINT if kind == "dense" else signal.SIGKILL) for kind in KINDS]
 )
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_a_random_moment_ends_with_the_same_files(quick, tmp_path, kind, sign):
     parameters = quick | KINDS[kind] | {"quantize": "nf4"}
     assert any(kill_and_resume(parameters, tmp_path, random.Random(kind), [sign] * 8)), "every kill came too late"
@@ -43,6 +44,7 @@ def test_a_second_process_in_the_folder_is_refused_and_harms_nothing(quick):
 @pytest.mark.parametrize(
     "error", [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), SafetensorError("I/O error: No space left on device")]
 )
+@pytest.mark.slow
 def test_a_full_disk_costs_only_the_work_since_the_last_checkpoint(quick, error):
     def failing(tensors, path):
         if "step-20" in str(path):

@@ -36,6 +36,7 @@ def test_ranks_are_reported_before_and_after_and_a_resumed_run_has_both_adapters
     assert pruned.result["variants"]["dense"]["metrics"] == pytest.approx(result["variants"]["dense"]["metrics"])
 
 
+@pytest.mark.slow
 def test_transe_on_real_umls_has_the_answer_in_its_first_ten(real_data, ring):
     plan = plan_for(**ring | {"task": "umls", "data": real_data, "graph_embeddings": None})
     assert plan.objective.facts()["queries"] == 1322 and plan.objective.facts()["graph_model"]["hits@10"] >= 0.9

@@ -47,6 +47,7 @@ def test_masks_are_drawn_alike_after_an_interruption(corpus, toys):
     assert_same_weights(resumed, qr.run(**parameters))
 
 
+@pytest.mark.slow
 def test_the_perplexity_of_gpt2_is_that_of_stock_transformers(real_data, plain):
     name, text = "distilbert/distilgpt2", (real_data / "wikitext-2/test.txt").read_text()[:2500]
     Path("text").mkdir()

@@ -33,6 +33,7 @@ def through_papermill(notebook, **parameters):
     return command("papermill", ROOT / "nbs" / notebook, "out.ipynb", *flags)
 
 
+@pytest.mark.slow
 def test_papermill_renders_the_default_report_on_real_rte(real_data, toys):
     finished = through_papermill("train.ipynb", task="rte", data=real_data, model=toys(), limit=40, epochs=1)
     assert finished.returncode == 0, finished.stderr
@@ -42,6 +43,7 @@ def test_papermill_renders_the_default_report_on_real_rte(real_data, toys):
     assert "Pruned in one shot" in (folder / "report.html").read_text() and "remaining" in finished.stderr
 
 
+@pytest.mark.slow
 def test_papermill_refuses_a_misspelt_parameter_before_training():
     finished = through_papermill("train.ipynb", sparsty=0.9)
     assert finished.returncode != 0 and "Did you mean 'sparsity'" in finished.stderr and not Path("runs").exists()
@@ -54,6 +56,7 @@ def test_papermill_and_the_manual_list_every_parameter():
     assert sorted(re.findall(r"`(\w+)`", manual)) == sorted(["config", *PARAMETERS, "overwrite"])
 
 
+@pytest.mark.slow
 def test_the_command_line_resumes_after_ctrl_c_and_fine_tunes_a_real_model_beyond_chance(capsys):
     flags = "train --task sample --model google/bert_uncased_L-2_H-128_A-2 --quantize nf4 --sparsity-curve none"
     flags = f"{flags} --precision fp32 --epochs 12".split()
@@ -79,6 +82,7 @@ def test_the_command_line_gives_the_message_without_a_traceback():
     assert "qresearch: There is no file or folder missing.csv" in finished.stderr
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_every_contender(toys, reviews):
     small = {"rounds": 2, "steps": 1, "epochs": 1, "seeds": "0,1", "decoder": "none", "precision": "fp32"}
     talk = write_lines("talk.jsonl", [{"prompt": "?" * size, "completion": "yes"} for size in range(1, 31)])
@@ -94,6 +98,7 @@ def test_the_benchmark_runs_every_contender(toys, reviews):
     assert "noise of 2 seeds" in Path("runs/benchmark/benchmark.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_tour_runs(toys):
     Path("settings.ini").write_text(f"[DEFAULT]\nmodel = {toys()}\nmax_steps = 3\nprecision = fp32\n")
     Path("tour.ipynb").write_text((ROOT / "nbs/index.ipynb").read_text().replace("minutes=1", "minutes=0.01"))

@@ -218,7 +218,7 @@ def test_the_callback_takes_any_module():
             super().__init__()
             self.words, self.layers = nn.EmbeddingBag(160, 8), nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 2))
 
-        def forward(self, input_ids, labels):
+        def forward(self, input_ids, labels, **_):
             return {"loss": nn.functional.cross_entropy(self.layers(self.words(input_ids)), labels)}
 
     trainer = stock_trainer(model := Plain(), qr.SparsityCallback(0.5), logging_steps=4, save_strategy="no")

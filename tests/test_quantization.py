@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
-from helpers import TEXTS, interrupted_after
+from helpers import TEXTS, interrupted_after, slow_after
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import qresearch as qr
@@ -50,7 +50,7 @@ def codes(run, variant):
     return {name: matrix(layer) for name, layer in prunable(model).items()}
 
 
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", slow_after(2, ARCHITECTURES))
 def test_every_family_is_exported_after_losing_heads_and_keeps_its_answers(quick, toys, family):
     structured = {"sparsity": 0.5, "pattern": "structured", "structures": "heads,neurons", "calibration_rows": 32}
     trained = qr.run(**quick | {"model": toys(family), "max_steps": 2, "head_start": "random"})
@@ -245,7 +245,7 @@ def test_what_cannot_be_quantized_is_refused_before_training(quick, toys, dense)
 
 def test_onnx_runtime_starts_without_telemetry(tmp_path):
     env = {name: value for name, value in os.environ.items() if name not in ("ORT_DISABLE_TELEMETRY", "XDG_CACHE_HOME")}
-    script = "import os, qresearch.quantization.engine as engine; engine.onnxruntime(); "
+    script = "import os; from qresearch.backends.onnx.runtime import onnxruntime; onnxruntime(); "
     script += "print(os.environ['ORT_DISABLE_TELEMETRY'])"
     assert subprocess.check_output([sys.executable, "-c", script], env=env | {"HOME": str(tmp_path)}).strip() == b"1"
     assert not list(tmp_path.iterdir()), "no identifier for the device was stored"

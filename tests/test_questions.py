@@ -47,12 +47,14 @@ def test_the_threshold_does_not_depend_on_the_reported_rows(trained, questions):
         {"sparsity": 0.5, "pattern": "structured"},
     ],
 )
+@pytest.mark.slow
 def test_adapters_pruning_and_teachers_keep_the_answers(trained, questions, how):
     teacher = {} if how.get("method") == "none" else {"teacher": trained, "baseline": trained, "epochs": 2}
     run = qr.run(**questions | {"model": trained} | teacher | how)
     assert all(variant["metrics"]["f1"] > 0.85 for variant in run.result["variants"].values())
 
 
+@pytest.mark.slow
 def test_on_real_squad_a_span_decodes_to_its_answer_and_a_cut_answer_gets_none(real_data):
     plan = plan_for(
         "squad", data=real_data, model="google/bert_uncased_L-2_H-128_A-2", max_length=48, stride=4, limit=300
@@ -74,6 +76,7 @@ def test_on_real_squad_a_span_decodes_to_its_answer_and_a_cut_answer_gets_none(r
     assert cut > 20
 
 
+@pytest.mark.slow
 def test_real_squad_files_load_whole(real_data):
     assert len(qr.load_task("squad", real_data).splits["dev"]) == 10_570
     second = qr.load_task("squad_v2", real_data)

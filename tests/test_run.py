@@ -31,6 +31,7 @@ def test_a_model_learns_and_the_result_has_the_designed_shape(dense):
     assert result["variants"]["nf4"]["bytes"] < result["variants"]["dense"]["bytes"]
 
 
+@pytest.mark.slow
 def test_a_new_process_gets_the_recorded_answers_from_every_variant(dense, quick):
     lora = qr.run(**quick, method="qlora", sparsity=0.5, pruning="magnitude", out="qlora")
     script = """
@@ -129,7 +130,7 @@ def test_changed_data_is_noticed(quick):
         ({"model": "./no/such/model"}, "Cannot open the model"),
         ({"sparsity": 1.5}, "below 1"),
         ({"batch_size": "many"}, "whole number"),
-        ({"quantize": ["nf8"]}, "unknown variant"),
+        ({"quantize": ["nf8"]}, "Unknown quantizer 'nf8'. Did you mean 'nf4'"),
         ({"bits": 8}, "bits applies to method='qlora'"),
         ({"method": "none"}, "no trained head"),
         ({"method": "lora", "lora_targets": "qeury"}, "Did you mean 'query'"),

@@ -103,6 +103,7 @@ def note_fetches(function, parameters):
     getattr(qr, function)(**parameters)
 
 
+@pytest.mark.slow
 def test_bitsandbytes_fetches_no_kernel_whichever_way_it_is_first_needed(quick, dense):
     step = quick | {"max_steps": 1, "limit": 16}
     for function, parameters in [

@@ -20,6 +20,7 @@ from helpers import counting_steps, interrupted_after, zeros
 import qresearch as qr
 from qresearch.studies import workers
 
+pytestmark = pytest.mark.slow
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
 

@@ -17,6 +17,7 @@ def fixed(quick):
     return {name: value for name, value in quick.items() if name != "lr"} | {"epochs": 1.2, "select_by": "loss"}
 
 
+@pytest.mark.slow
 def test_poor_trials_stop_early_and_the_winner_is_a_named_config(fixed, monkeypatch):
     def noting(self, name, predictor):
         scored.update(self.plan.splits.reported)
@@ -44,6 +45,7 @@ def test_the_report_admits_a_tie_and_marks_a_narrow_range(fixed):
     assert "the first of 2 with that score" in page.p.text and ">4e-09<" in drawn
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_resumes_to_the_same_trials_and_can_be_extended(fixed):
     whole = qr.search(**fixed, trials=3, out="whole", name="whole")
     qr.search(**fixed, trials=1, out="broken", name="broken")
@@ -61,6 +63,7 @@ def test_an_interrupted_search_resumes_to_the_same_trials_and_can_be_extended(fi
 
 
 @pytest.mark.parametrize("kind", ["qa", "clm", "kg"])
+@pytest.mark.slow
 def test_other_objectives_are_searched_by_their_own_metric(kind, questions, corpus, ring, toys):
     given = {
         "qa": questions,

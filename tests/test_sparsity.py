@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TEXTS, assert_same_weights, interrupted_after, pruned_weights, share, zeros
+from helpers import TEXTS, assert_same_weights, interrupted_after, pruned_weights, share, slow_after, zeros
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
@@ -72,6 +72,7 @@ def test_an_early_peak_is_not_kept_before_the_target_is_reached(quick, monkeypat
 
 
 @pytest.mark.parametrize("pruning", IN_TRAINING + AFTER_TRAINING)
+@pytest.mark.slow
 def test_pruning_a_sparse_checkpoint_further_keeps_its_zeros(onward, pruning):
     first = qr.run(**onward, method="none", sparsity=0.7)
     second = qr.run(**onward | {"model": first.path}, sparsity=0.9, pruning=pruning)
@@ -87,6 +88,7 @@ def test_a_sparse_checkpoint_stays_sparse_on_another_task_unasked(onward):
         qr.run(**onward | {"model": first.path}, sparsity=0.5)
 
 
+@pytest.mark.slow
 def test_rigl_moves_its_masks_and_static_does_not(onward):
     for pruning, moves in (("rigl", True), ("static", False)):
         short, long = (qr.run(**onward, sparsity=0.8, pruning=pruning, max_steps=steps) for steps in (1, 10))
@@ -104,7 +106,7 @@ def test_the_dense_twin_is_trained_once_and_reused(quick):
         assert sparse["difference"]["value"] == sparse["metrics"]["accuracy"] - baseline["metrics"]["accuracy"]
 
 
-@pytest.mark.parametrize("family", ["bert", "albert", "distilbert", "gpt2", "gpt_neox", "llama"])
+@pytest.mark.parametrize("family", slow_after(1, ["bert", "albert", "distilbert", "gpt2", "gpt_neox", "llama"]))
 def test_structured_pruning_makes_a_smaller_dense_model(quick, toys, family):
     run = qr.run(**quick | {"model": toys(family), "epochs": 1, "quantize": "nf4"}, sparsity=0.6, pattern="structured")
     before, after = (
@@ -117,6 +119,7 @@ def test_structured_pruning_makes_a_smaller_dense_model(quick, toys, family):
     assert "Layers removed" in run.report().save().read_text()
 
 
+@pytest.mark.slow
 def test_stock_transformers_opens_a_structured_model_whose_config_can_say_its_shape(onward):
     run = qr.run(**onward, sparsity=0.6, pattern="structured", structures=["layers", "neurons"])
     stock = AutoModelForSequenceClassification.from_pretrained(run.path / "sparse")
@@ -130,6 +133,7 @@ def test_stock_transformers_opens_a_structured_model_whose_config_can_say_its_sh
     np.testing.assert_allclose(qr.load(tuned, "adapter").outputs(TEXTS), qr.load(tuned).outputs(TEXTS), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_student_follows_its_teacher_rather_than_the_labels(dense, quick, toys, monkeypatch):
     frame = pd.read_csv(quick["task"])
     contrary = qr.run(**quick | {"task": frame.assign(label=frame["label"][::-1].to_numpy()), "epochs": 6})
@@ -144,6 +148,7 @@ def test_a_student_follows_its_teacher_rather_than_the_labels(dense, quick, toys
     assert len(asked) == 4, "once for each teacher in each run, not in each epoch"
 
 
+@pytest.mark.slow
 def test_a_teacher_may_have_another_tokenizer_and_distillation_resumes(dense, quick):
     more = {"model": "google/bert_uncased_L-2_H-128_A-2", "lr": 3e-4, "teacher": dense.path, "distill_hidden": 1}
     with interrupted_after(12):

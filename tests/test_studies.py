@@ -15,6 +15,7 @@ from qresearch.models.toys import save_toy
 from qresearch.training.trainer import RaggedTrainer
 
 
+@pytest.mark.slow
 def test_pruning_methods_are_compared_from_one_dense_run(toys, reviews):
     small = {"tasks": str(reviews), "model": toys(), "methods": "gradual,wanda,structured", "precision": "fp32"}
     small |= {"sparsities": "0.9", "structured_sparsities": "0.5", "epochs": 0.4, "calibration_rows": 16}
@@ -37,6 +38,7 @@ def test_pruning_methods_are_compared_from_one_dense_run(toys, reviews):
 
 
 @pytest.mark.parametrize(("family", "last_norm"), [("bert", "encoder.layer.1.output.LayerNorm"), ("gpt2", "ln_f")])
+@pytest.mark.slow
 def test_a_planted_outlier_is_found_before_and_after_fine_tuning(quick, family, last_norm):
     model = AutoModel.from_pretrained(save_toy(Path("loud"), family))
     with torch.no_grad():

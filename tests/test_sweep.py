@@ -91,6 +91,7 @@ def test_compare_finds_the_axes_of_existing_runs(swept, capsys):
     assert [line.difference_low, line.difference_high] == last.result["variants"]["sparse"]["difference"]["interval"]
 
 
+@pytest.mark.slow
 def test_pruning_in_training_uses_the_dense_cell_as_its_twin_and_leaves_no_model_behind(short):
     def models():
         return sum(issubclass(type(found), PreTrainedModel) for found in gc.get_objects())
@@ -107,6 +108,7 @@ def test_pruning_in_training_uses_the_dense_cell_as_its_twin_and_leaves_no_model
     assert list(study.summary.variant) == ["baseline", "sparse", "dense", "sparse"] and alive == [before] * 3
 
 
+@pytest.mark.slow
 def test_named_configs_are_an_axis_too(short):
     Path("settings.ini").write_text("[full]\nmax_steps = 1\n[lora]\nextends = full\nmethod = lora\n")
     table = qr.sweep(**short, config="full,lora").table
@@ -142,6 +144,7 @@ def test_a_mistake_in_the_call_is_refused_before_any_work(short, mistake, messag
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_the_glue_suite_is_averaged_with_and_without_wnli_and_names_what_is_missing(short, real_data):
     for task in ("RTE", "WNLI", "STS-B"):
         shutil.copytree(real_data / "glue" / task, Path("data/glue", task))
@@ -153,6 +156,7 @@ def test_the_glue_suite_is_averaged_with_and_without_wnli_and_names_what_is_miss
     assert len(study.failed) == 6 and "It leaves out cola, sst2" in soup(study).text and "65.7" in soup(study).text
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_killed_repeats_no_finished_run(short):
     call = short | {"seed": [0, 1, 2], "out": Path("sweep").resolve()}
     process = kills.started("sweep", call, first := Path("first.log").resolve())

@@ -36,6 +36,7 @@ def brief(quick, real_data):
 
 
 @pytest.mark.parametrize("name", ROWS)
+@pytest.mark.slow
 def test_a_named_task_loads_whole_and_trains(name, brief, real_data):
     task = qr.load_task(name, data=real_data)
     assert {split: len(rows) for split, rows in task.splits.items()} == ROWS[name]
@@ -68,6 +69,7 @@ def test_qnli_can_be_scored_without_its_train_file(brief):
     assert len(qr.load_task("qnli", data=brief["data"]).splits["dev"]) == 5463
 
 
+@pytest.mark.slow
 def test_sst2_keeps_a_sentence_and_its_phrases_on_one_side(real_data):
     roles = assign_splits(qr.load_task("sst2", data=real_data))
     trained = "\n".join(f" {text.strip()} " for text in roles.train.to_dict()["text"])

@@ -71,6 +71,7 @@ def test_the_measured_pass_is_what_torchs_allocator_sees():
     assert torch_activations(lambda: model(row))[1] == pytest.approx(peak, rel=0.3)
 
 
+@pytest.mark.slow
 def test_stock_transformers_opens_it_without_qresearch(embbert):
     program = """
 import json, sys
@@ -92,6 +93,7 @@ def test_qresearch_never_executes_the_copy_of_the_code(embbert):
 
 
 @pytest.mark.parametrize("model", ["nano-embedder", "nano-embedder-conv", "small-bert"])
+@pytest.mark.slow
 def test_the_other_shapes_learn_a_regression_on_pairs(reviews, model):
     rows = pd.read_csv(reviews)
     pairs = pd.DataFrame(
@@ -134,6 +136,7 @@ def test_it_is_pruned_trimmed_and_recovered(small, how):
     assert run.result["variants"]["int4"]["sparsity"] >= 0.5 and accuracy(run, "int4") > 0.9
 
 
+@pytest.mark.slow
 def test_a_pretrained_run_is_fine_tuned_by_its_name(small, corpus):
     first = qr.run(
         **small
@@ -218,7 +221,7 @@ def test_a_teacher_labels_unlabelled_and_augmented_rows(small, embbert, reviews)
         ({"teacher": "any", "unlabelled": "missing.csv"}, "there is no missing.csv"),
         ({"next_sentence": True}, "next_sentence is for mlm"),
         ({"pattern": "structured", "sparsity": 0.5}, "Use another pattern"),
-        ({"model": "nano-embedder", "dimensions": None, "sparsity": 0.5}, "no blocks"),
+        ({"model": "nano-embedder", "dimensions": None, "sparsity": 0.5}, "no linear layers to prune"),
     ],
 )
 def test_what_cannot_work_is_refused_before_training(small, parameters, message):
@@ -227,6 +230,7 @@ def test_what_cannot_work_is_refused_before_training(small, parameters, message)
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_the_study_compares_every_way_of_training(toys, reviews, corpus):
     given = {"tasks": reviews, "models": "embbert-nano", "student": "embbert-nano", "teacher": toys(), "limit": 60}
     given |= {"corpus": corpus["task"], "corpus_epochs": 1, "epochs": 2, "teacher_epochs": 1, "augment": 1}

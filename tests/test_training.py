@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TEXTS, assert_same_weights, first_gradients, interrupted_after
+from helpers import TEXTS, assert_same_weights, first_gradients, interrupted_after, slow_after
 
 import qresearch as qr
 from qresearch.training import monitor
@@ -21,7 +21,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", slow_after(2, SETTINGS))
 def test_resuming_mid_epoch_and_at_its_end_gives_the_uninterrupted_weights(quick, name, monkeypatch):
     parameters = quick | SETTINGS[name] | {"select_by": "loss"}
     whole = qr.run(**parameters, out="whole")
@@ -36,6 +36,7 @@ def test_resuming_mid_epoch_and_at_its_end_gives_the_uninterrupted_weights(quick
     assert_same_weights(whole, resumed)
 
 
+@pytest.mark.slow
 def test_the_overlap_loss_is_trained_resumed_and_left_out_of_the_saved_model(quick):
     frame = pd.read_csv(quick["task"])
     pairs = quick | {"task": frame.assign(text_pair=frame["text"][::-1].to_numpy()), "select_by": "loss"}
@@ -107,6 +108,7 @@ def test_an_accelerate_config_that_would_override_the_run_is_refused(quick, monk
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_compiled_run_trains_through_traced_graphs_to_the_same_answers(quick, toys):
     def noting(graph, inputs):  # In place of Inductor, which takes minutes.
         graphs.append(graph)

@@ -20,4 +20,4 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       # The real data sets are not in the repository. With CI set, their tests would fail in place of skipping.
-      - run: env -u CI make test
+      - run: env -u CI make test test-slow

@@ -141,7 +141,7 @@ def _version(package: str) -> str:
 
 def environment(hardware: Hardware) -> dict[str, Any]:
     "What the numbers depend on, and nothing that names the user or the host."
-    found = {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+    found: dict[str, Any] = {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
     found |= asdict(hardware) | {"cpu_flags": list(hardware.cpu_flags), "matmul": hardware.matmul}
     return {**found, "versions": {name: _version(name) for name in _PACKAGES}}
 

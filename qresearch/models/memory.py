@@ -67,7 +67,8 @@ def borrowed(source: Source) -> Iterator[None]:
 # %% ../../nbs/api/models/memory.ipynb #7dbaf5b5
 def named_by(source: Source, labels: list[str]) -> tuple[Source, list[str]]:
     "`source` with the task's `labels` in place of placeholders, and a note if that was an assumption."
-    if not (source := source.numbered_like(labels)).is_unnamed or len(labels) != source.config.num_labels:
+    source = source.numbered_like(labels) if labels else source
+    if not source.is_unnamed or len(labels) != source.config.num_labels:
         return source, []
     note = f"The model's labels have no names, so they are taken for {listing(labels, 8)}, in that order."
     say(f"{note} If they are not, set model.config.id2label.", warning=True)

@@ -161,4 +161,4 @@ class Classification(Supervised):
         main, wrong = result["main"], [row for row in predictions if row["label"] != row["prediction"]]
         temperature = result.get("temperature") if main == next(iter(result["variants"])) else None
         confused = _confusion(result["data"]["labels"], predictions, main)
-        return [_reliability(predictions, main, temperature), *confused, *_surest(wrong)]
+        return [*confused, _reliability(predictions, main, temperature), *_surest(wrong)]

@@ -37,7 +37,7 @@ def _apply_scores(model: nn.Module, target: Target, scores: Any, name: str) -> N
                 f"The pruning method {name!r} must return nothing, or a dict with a finite tensor for each of "
                 f"target.layers(model); {layer!r} needs one of the shape {list(shape)}."
             )
-    least = min(0, *(float(scores[layer].min()) for layer in target.layers(model)))
+    least = min(0, *(float(scores[layer].detach().min()) for layer in target.layers(model)))
     moved = {layer: scores[layer].detach().float() - least for layer in target.layers(model)}
     apply_masks(model, magnitude_masks(model, target, inherited_masks(model), given=moved))
 
