@@ -10,6 +10,7 @@ import dis
 import inspect
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from types import CodeType
 from typing import Any, TypeVar
@@ -23,11 +24,14 @@ _CONSTANT = str | bytes | int | float | None
 
 @cache
 def _source(code: CodeType) -> str:
-    try:
-        return inspect.getsource(code)
-    except OSError:  # Typed at a prompt.
-        constants = [_source(value) if isinstance(value, CodeType) else value for value in code.co_consts]
-        return repr([code.co_code, code.co_names, constants])
+    "Its bytecode will do for one typed at a prompt, and for a lambda, whose source is all of the line it shares."
+    if code.co_name != "<lambda>":
+        with suppress(OSError):
+            return inspect.getsource(code)
+    constants = [_source(value) if isinstance(value, CodeType) else value for value in code.co_consts]
+    return repr(
+        [code.co_code, code.co_names, [sorted(map(repr, it)) if type(it) is frozenset else it for it in constants]]
+    )
 
 
 def _names(code: CodeType, *operations: str) -> list[str]:
