@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from qresearch.sparsity.table import register_pruning
     from qresearch.studies.opening import open_study
     from qresearch.studies.search import Search, search
-    from qresearch.studies.shrink import Shrunk, shrink
+    from qresearch.studies.shrink.package import Shrunk, shrink
     from qresearch.studies.study import Study, compare
     from qresearch.studies.sweep import sweep
 

@@ -129,3 +129,24 @@ def test_help_shows_every_parameter_with_its_default_and_meaning(door):
     for name, item in PARAMETERS.items():
         assert f"{name} = {item.default!r}" in shown and item.metadata["meaning"] in shown
         assert name == "task" or signature.parameters[name].default == item.default
+
+
+def test_overwrite_keeps_a_users_folders_whatever_their_names(short):
+    qr.run(**short, out="run")
+    for name in ("trimmed", "wandb", "tensorboard", "predictions"):
+        Path("run", name).mkdir(exist_ok=True)
+        shutil.copy(short["task"], f"run/{name}/mine.csv")
+    with pytest.raises(qr.InputError, match="would delete run/predictions/mine.csv"):
+        qr.run(**short | {"task": "run/predictions/mine.csv"}, out="run", overwrite=True)
+    qr.run(**short, out="run", overwrite=True)
+    assert {file.parent.name for file in Path("run").glob("*/mine.csv")} == {"trimmed", "wandb", "tensorboard"}
+
+
+def test_a_step_makes_a_deleted_variant_again_and_notices_another_run(short):
+    experiment = qr.Experiment(**short | {"quantize": "nf4"}, out="run")
+    shutil.rmtree(experiment.quantize().paths["nf4"])
+    with counting_steps() as steps:
+        assert experiment.quantize().load().predict(TEXTS) and experiment.measure() and not steps
+    qr.run(**short, seed=1, out="run", overwrite=True)
+    with pytest.raises(qr.InputError, match="holds a run with another config"):
+        experiment.measure()

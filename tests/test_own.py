@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pandas as pd
 import papermill
 import pytest
@@ -231,3 +232,45 @@ def test_what_a_cell_registers_reaches_the_workers(quick):
     study = qr.open_study("runs/sweep")
     assert len(list(Path().glob("process-*"))) >= 4 and set(study.table.variant) == {"sparse", "half"}
     assert [run.result["training"]["resumed_from_step"] for run in study.runs] == [3, 3], "the workers' were reused"
+
+
+def test_a_method_is_seeded_without_dropout_and_may_give_any_scores():
+    def chance(model, target, calibration):
+        assert not model.training
+        scores = {name: torch.rand_like(layer.weight) for name, layer in target.layers(model).items()}
+        for score in scores.values():
+            score[0], score[1], score[2] = -1e9, -torch.inf, torch.inf
+        return scores
+
+    qr.register_pruning("chance", chance)
+    first, again, other = (
+        qr.prune(toy_model().train(), 0.5, "chance", seed=seed).bert.encoder.layer[0].output.dense.weight == 0
+        for seed in (0, 0, 1)
+    )
+    assert torch.equal(first, again) and share(first != other) > 0.3 and first[:2].all() and not first[2].any()
+
+
+@pytest.mark.parametrize(
+    "values", [(torch.float16, torch.bfloat16), (np.int64(1), np.int64(2)), (Path("a"), Path("b"))]
+)
+def test_a_digest_covers_defaults_of_other_kinds(values):
+    assert len({code_digest(lambda value=value: value) for value in values}) == 2
+
+
+def test_a_method_with_state_does_not_block_the_next_step(finished):
+    class Counting:
+        calls = 0
+
+        def __call__(self, model, target, calibration):
+            self.calls += 1
+            return {name: layer.weight.abs() for name, layer in target.layers(model).items()}
+
+    qr.register_pruning("counting", method := Counting())
+    experiment = qr.Experiment(**finished, sparsity=0.5, pruning="counting")
+    assert experiment.prune() and experiment.measure() and method.calls == 1
+
+
+def test_a_quantizer_may_write_to_weights_and_must_give_a_model(dense):
+    qr.register_quantizer("halve", lambda model, rows: model.classifier.bias.mul_(0.5).sum())
+    with pytest.raises(qr.InputError, match="This one gave a Tensor"):
+        qr.quantize(dense, "halve")

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -225,3 +226,45 @@ def test_the_callback_takes_any_module():
     trainer.train()
     logged = [entry["sparsity"] for entry in trainer.state.log_history]
     assert share(zeros(model)) == logged[-1] == 0.5 > logged[0] > 0 and np.all(model.words.weight.tolist())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_a_decoders_classifier_in_memory_is_a_stock_class(architecture):
+    model = toy_model(architecture, num_key_value_heads=2)
+    assert qr.quantize(model, "nf4", tokenizer=toy_decoder_tokenizer()).outputs(TEXTS).shape == (4, 2)
+
+
+def test_quantize_replaces_neither_its_source_nor_a_users_files(dense):
+    shutil.copytree(dense.path / "dense", "mine")
+    with pytest.raises(qr.InputError, match="holds the model that is to be quantized"):
+        qr.quantize("mine", "nf4", out="mine", overwrite=True)
+    Path("mine/notes.txt").touch()
+    with pytest.raises(qr.InputError, match="is not empty. Choose"):
+        qr.quantize(dense, "nf4", out="mine", overwrite=True)
+
+
+@pytest.mark.parametrize("method", ["gradual", "static"])
+def test_the_callback_resumes_an_adapter_with_its_zeros(method):
+    def train(checkpoint):
+        torch.manual_seed(0)
+        base = toy_model(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+        model = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", target_modules=["query", "dense"]))
+        stock_trainer(model, qr.SparsityCallback(0.75, method, prune_every=2)).train(checkpoint)
+        return model.merge_and_unload()
+
+    whole, resumed = train(None), train("trainer/checkpoint-9")
+    assert share(zeros(resumed)) == 0.75
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
+
+
+def test_static_reaches_its_target_from_a_pruned_model():
+    stock_trainer(model := qr.prune(toy_model(), 0.5), qr.SparsityCallback(0.55, "static"), max_steps=1).train()
+    assert share(zeros(model)) == pytest.approx(0.55, abs=1e-3)
+
+
+def test_what_cannot_be_saved_is_refused_by_name(task, dense, given):
+    with pytest.raises(qr.InputError, match="quantized already"):
+        qr.run(task, model=qr.load(dense, "nf4").model, tokenizer=given["tokenizer"])
+    given["model"].add_adapter(LoraConfig(target_modules=["query"]))
+    with pytest.raises(qr.InputError, match="PeftModel"):
+        qr.quantize(**given)

@@ -140,14 +140,15 @@ def load(
 
 
 def as_predictor(
-    model: Any, tokenizer: Any, labels: list[str], max_length: int | None = None
+    model: Any, tokenizer: Any, labels: list[str], max_length: int | None = None, trust_remote_code: bool = False
 ) -> tuple[Predictor, list[str]]:
     "Whatever a part is given as `model`, for a task with these `labels`; and notes on what that assumed."
     if isinstance(model, Predictor):
         found = copy.copy(model)
         (found.source, notes), found._turn = named_by(model.source, labels), model._turn
     elif isinstance(model, str | os.PathLike):
-        found, notes = Predictor(find_model(os.fspath(model)).numbered_like(labels)), []
+        refuse({"tokenizer goes with a model in memory. A folder has its own.": tokenizer is not None})
+        found, notes = Predictor(find_model(os.fspath(model), trust_remote_code).numbered_like(labels)), []
     else:
         source, tokenizer = describe_model(model, tokenizer)
         source, notes = named_by(source, labels)

@@ -7,6 +7,7 @@ __all__ = ['QUANTIZERS', 'QuantizerJob', 'Quantizer', 'register_quantizer', 'res
 
 # %% ../../nbs/api/backends/quantizers.ipynb #d41c0a4b
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -16,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
 from transformers import PreTrainedModel
 
 from .base import check_agreement, probe_tokens, stock_outputs
@@ -39,7 +40,7 @@ from ..models.tokens import Tokens
 from ..objectives.base import Objective
 from ..quantization.bnb import load_quantized
 from ..quantization.recipe import check_rounding, choose_recipe, simulated
-from ..sparsity.calibration import Calibration, as_task, calibration_from, plain_examples
+from ..sparsity.calibration import Calibration, as_task, calibration_from, call_own, plain_examples
 from ..sparsity.masks import Masks, inherited_masks
 
 # %% ../../nbs/api/backends/quantizers.ipynb #25d300d0
@@ -96,9 +97,15 @@ def _make_bnb(kind: str, job: QuantizerJob) -> None:
 
 
 def _make_own(function: Callable[..., Any], job: QuantizerJob) -> None:
-    model = load_model(job.source, device=job.device).eval()
-    made = function(model, job.calibration and job.calibration())
-    _save_checked(made if isinstance(made, nn.Module) else model, job)
+    model = load_model(job.source, device=job.device).eval().requires_grad_(False)
+    made = call_own(function, job.config.seed, model, calibration=job.calibration and job.calibration())
+    made = model if made is None else made
+    if not isinstance(made, PreTrainedModel) or not all(map(torch.is_tensor, made.state_dict().values())):
+        raise InputError(
+            "A quantizer must change the model in place, or return a transformers model, and keep its weights as "
+            f"tensors. This one gave a {type(made).__name__} that save_pretrained cannot store."
+        )
+    _save_checked(made, job)
 
 
 def _check_rows(name: str, config: QuantizingParameters, skeleton: PreTrainedModel, has_rows: bool) -> None:
@@ -168,6 +175,26 @@ _FOR_RUNS = ("quantize", "trim_vocabulary", "qat_steps", "qat_lr")
 _PROBE = ["Yes.", "These few words only check that the quantized model computes what its source does, 1 row at a time."]
 
 
+_WRITTEN = re.compile(
+    r"(qresearch|(generation_)?config|tokenizer(_config)?)\.json|chat_template\.jinja|predict\.py|graph|model[-.].*"
+)
+
+
+def _check_out(folder: Path, source: Path | None, overwrite: bool) -> None:
+    "Only a folder that holds a variant and nothing else is replaced."
+    ours = (folder / DESCRIPTION).is_file() and not (folder.parent / "run.json").exists()
+    ours = ours and all(_WRITTEN.fullmatch(path.name) for path in folder.iterdir())
+    advice = "Give overwrite=True to replace that model, or choose" if ours else "Choose"
+    holds = source and source.resolve().is_relative_to(folder.resolve())
+    refuse(
+        {
+            f"{folder} holds the model that is to be quantized. Choose another out.": holds,
+            f"{folder} is not empty. {advice} another out.": is_occupied(folder) and not (ours and overwrite),
+            "out cannot be the working folder. Name a new one.": folder.resolve() == Path.cwd(),
+        }
+    )
+
+
 @restoring_process()
 def quantize(
     model: Any,
@@ -188,11 +215,9 @@ def quantize(
     refuse({f"{name} is for a run. Use qr.run(model=..., method='none').": name in parameters for name in _FOR_RUNS})
     config, task = Config(quantize=[method], out=out, **parameters), as_task(calibration)  # type: ignore[arg-type]
     folder = Path(config.out).expanduser() if config.out else None
-    if folder and is_occupied(folder):
-        ours = (folder / DESCRIPTION).is_file() and not (folder.parent / "run.json").exists()
-        advice = "Give overwrite=True to replace that model, or choose" if ours else "Choose"
-        refuse({f"{folder} is not empty. {advice} another out.": not (ours and SWITCH.checked("overwrite", overwrite))})
-    given = as_predictor(model, tokenizer, task.labels if task else [], max_length)[0]
+    given = as_predictor(model, tokenizer, task.labels if task else [], max_length, config.trust_remote_code)[0]
+    if folder:
+        _check_out(folder, given.source.folder, SWITCH.checked("overwrite", overwrite))
     if given.source.is_graph or any(map(is_quantized, given.model.modules())):
         raise InputError(f"{given.source.location} is already quantized. Give the float model that it was made from.")
     objective, tokenizer = given.objective, given.tokenizer

@@ -11,15 +11,18 @@ import inspect
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from enum import Enum
 from functools import cache, partial
-from types import CodeType
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, SimpleNamespace
 from typing import Any, TypeVar
 
 from .errors import InputError, suggestion
 from .files import digest
 
 # %% ../../nbs/api/config/registry.ipynb #2d0c04d0
-_CONSTANT = str | bytes | int | float | None
+_CONSTANT = str | bytes | Number | Enum | PurePath | range | None
 
 
 @cache
@@ -44,15 +47,21 @@ def _referred_to(function: Any) -> dict[str, Any]:
     found = {name: function.__globals__.get(name) for name in _names(code, "LOAD_GLOBAL")}
     found |= dict(zip(code.co_freevars, cells, strict=True))
     written = _names(code, "STORE_GLOBAL", "STORE_DEREF")
-    return {name: value for name, value in found.items() if name not in written and not isinstance(value, list | dict)}
+    return {
+        name: value for name, value in found.items() if name not in written and not isinstance(value, list | dict | set)
+    }
 
 
 def _described(value: Any, home: str | None, seen: tuple = ()) -> Any:
     def each(*parts: Any) -> list:
         return [_described(part, home, (*seen, id(value))) for part in parts]
 
-    if isinstance(value, _CONSTANT):
+    if isinstance(value, _CONSTANT) or type(value).__name__.lower().endswith(("dtype", "bool")):
         return repr(value)
+    if isinstance(value, set | frozenset):
+        return sorted(each(*value), key=repr)
+    if isinstance(value, SimpleNamespace):
+        return each(vars(value))
     if isinstance(value, tuple | list | dict):
         return each(*(value.items() if isinstance(value, dict) else value))
     if isinstance(value, partial):

@@ -119,6 +119,7 @@ def evaluate(
     limit: int | None = None,
     max_length: int | None = None,
     seed: int = 0,
+    trust_remote_code: bool = False,
 ) -> Evaluation:
     """Score `model`, which is in memory, a `Predictor`, a run or a folder, on the rows that a run would report. To
     choose between models, give `split='validation'`. `against` is another model's evaluation on the same rows."""
@@ -134,7 +135,7 @@ def evaluate(
         raise InputError(
             f"against must be what qr.evaluate gave for the same {described}. Evaluate that model on them."
         )
-    predictor, notes = as_predictor(model, tokenizer, task.labels, max_length)
+    predictor, notes = as_predictor(model, tokenizer, task.labels, max_length, trust_remote_code)
     objective = scoring_objective(predictor, task)
     outputs, truths = answer_rows(predictor, objective, rows)
     if against and objective.scores_tokens and not np.array_equal(outputs[:, 1], against.outputs[:, 1]):

@@ -35,7 +35,7 @@ from ..report.style import megabytes, side_by_side
 from .checks import advice_on_memory
 from .choice import Choice
 from .entry import config_and_task
-from .folder import check_folder, claimed, is_finished
+from .folder import check_folder, claimed, is_finished, made_by_run
 from .learning import Trained, train_model
 from .plan import Plan, check_room, make_plan
 from .record import Run, open_run
@@ -146,16 +146,17 @@ class Experiment:
     def _begin(self, plan: Plan, runs: Path, callbacks: tuple[Callback, ...], overwrite: bool) -> None:
         self.task, self.config, self.path = plan.task, plan.config, folder_of(plan, runs)
         self._plan, self._runs, self._callbacks, self._overwrite = plan, runs, callbacks, overwrite
-        self._identity, self._done, self._trackers = identity_of(plan), 0, ExitStack()
+        self._identity = self._unedited = identity_of(plan)
+        self._done, self._trackers, self._working_folder = 0, ExitStack(), Path.cwd()
         self._events: Events | None = None
         on_rank_zero(lambda: check_folder(self.path, None if overwrite else self._identity))
         if overwrite or not on_rank_zero((self.path / "result.json").is_file):
             check_room(plan)
-        for source in filter(None, [plan.source, *plan.teachers, plan.baseline] if overwrite else ()):
-            if source.folder and source.folder.resolve().is_relative_to(self.path.resolve()):
-                raise InputError(
-                    f"overwrite=True would delete {source.location}, which this run needs. Choose another out."
-                )
+        needed = [source.folder for source in filter(None, [plan.source, *plan.teachers, plan.baseline])]
+        doomed = [path.resolve() for path in made_by_run(self.path)] if overwrite else []
+        for path in filter(None, [*needed, Path(plan.config.task).expanduser()]):
+            if any(map(path.resolve().is_relative_to, doomed)):
+                raise InputError(f"overwrite=True would delete {path}, which this run needs. Choose another out.")
 
     def _announce(self) -> None:
         for line in [*repr(self.task).splitlines(), *short_classes(self._plan)]:
@@ -181,7 +182,8 @@ class Experiment:
         if not (zeros := (made := self._advance(2)).zeros):
             return self._step("Nothing is pruned, since no sparsity was asked for.", [], {"sparsity": 0.0})
         facts = {key: zeros[key] for key in ("parameters", "nonzero", "sparsity", "model_sparsity", "layer_sparsity")}
-        summary = f"{facts['nonzero']:,} weights are left, and {facts['sparsity']:.0%} of the blocks' are zero."
+        how = "whole parts are removed" if made.structure else f"{facts['sparsity']:.0%} of the blocks' are zero"
+        summary = f"{facts['nonzero']:,} weights are left, and {how}."
         drawn = side_by_side(zeros_figure(zeros, made.structure, self.config.prune_embeddings))
         return self._step(
             summary, ["sparse" if "sparse" in made.details else "adapter"], facts | {"structure": made.structure}, drawn
@@ -210,11 +212,15 @@ class Experiment:
         return f"Experiment({self.path}): {self.config.model} on {self.task.name}, {self._done} of 4 steps done"
 
     def _advance(self, steps: int) -> Variants:
-        if self._done and not on_rank_zero(lambda: weight_files(self.path / self._made.main)):
-            self._done = 0  # Its files were deleted meanwhile.
+        if Path.cwd() != self._working_folder and not self.path.is_absolute():
+            raise InputError(f"This experiment was made in {self._working_folder}. Change back to that folder.")
+        if self._done and not on_rank_zero(self._is_intact):
+            self._done = 0
+        if self._done >= steps >= 3 and self._made.failed:  # Asked for again, so they are tried again.
+            self._done = 0
         if self._done >= steps:
             return self._made
-        if identity_of(self._plan) != self._identity:
+        if identity_of(self._plan) != self._unedited:
             raise InputError("A function or file that this experiment uses has been edited. Make a new Experiment.")
         if not self._overwrite and on_rank_zero(lambda: is_finished(self.path, self._identity, metrics_of(self._plan))):
             say(f"This run is finished already, in {self.path}")
@@ -225,7 +231,13 @@ class Experiment:
             for step in every[self._done : steps]:
                 step()
                 self._done += 1
+        self._unedited = identity_of(self._plan)  # A method may keep state of its own.
         return self._made
+
+    def _is_intact(self) -> bool:
+        "Whether its variants are still there. Another run in their place is refused."
+        check_folder(self.path, self._identity)
+        return all(weight_files(self.path / name) for name in self._made.details)
 
     @contextmanager
     def _working(self) -> Iterator[None]:

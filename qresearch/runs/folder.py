@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Identity', 'make_identity', 'file_stem', 'default_folder', 'stored_run', 'stored_identity', 'stored_defaults',
-           'check_folder', 'is_finished', 'locked', 'clear_drafts', 'claimed']
+           'check_folder', 'is_finished', 'locked', 'clear_drafts', 'made_by_run', 'claimed']
 
 # %% ../../nbs/api/runs/folder.ipynb #a9c76827
 import os
@@ -18,7 +18,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..config.errors import InputError, cause
-from ..config.files import FORMAT, RUN_FOLDERS, Result, digest, read_stored, remove, weight_files, write_json
+from ..config.files import DESCRIPTION, FORMAT, Result, digest, read_stored, remove, weight_files, write_json
 from ..config.parameters import DATA_PARAMETERS, LATEST_DEFAULTS, Config, changed_values
 from ..data.catalog import task_name
 
@@ -149,12 +149,14 @@ def clear_drafts(folder: Path) -> None:
         remove(draft)
 
 
-def _clear_run(folder: Path) -> None:
-    "Delete what a run made, the result first. A user's own files stay, and so do rows, which the next run may read."
-    variants = ("dense", "sparse", "adapter", "trimmed", *stored_run(folder)["config"].get("quantize", ()))
-    made = ("result.json", "README.md", "report.html", "events.jsonl", "trackers.json", *RUN_FOLDERS, *variants)
-    for name in sorted({path.name for path in folder.iterdir()} & set(made) - {"data"}, key=made.index):
-        remove(folder / name)
+_MADE = "result.json README.md report.html events.jsonl trackers.json checkpoints predictions tensorboard/events.out.*"
+
+
+def made_by_run(folder: Path) -> list[Path]:
+    "What overwriting deletes, the result first. A user's own files stay, and so do rows, which the next run may read."
+    variants = ("dense", "sparse", "adapter", "trimmed", *stored_run(folder).get("config", {}).get("quantize", ()))
+    found = [path for pattern in _MADE.split() for path in folder.glob(pattern)]
+    return found + [folder / name for name in variants if (folder / name / DESCRIPTION).is_file()]
 
 
 @contextmanager
@@ -163,8 +165,8 @@ def claimed(folder: Path, identity: Identity, overwrite: bool = False, **more: A
     check_folder(folder, None if overwrite else identity)
     with locked(folder):
         check_folder(folder, None if overwrite else identity)
-        if overwrite and _is_run(folder):
-            _clear_run(folder)
+        for path in made_by_run(folder) if overwrite and _is_run(folder) else ():
+            remove(path)
         clear_drafts(folder)
         if stored_identity(folder) != identity:
             remove(folder / "events.jsonl")

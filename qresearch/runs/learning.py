@@ -159,7 +159,11 @@ def train_model(plan: Plan, origin: Source, scratch: Path, checkpoints: Path, ev
     if config.method == "none":
         counts = dict.fromkeys(("steps", "seconds", "examples_per_second", "peak_bytes", "resumed_from_step"), 0)
         return Trained(start, start.model, {**counts, "left_out": {}, "history": [], "evaluations": []}, {})
-    structure = prune_model(start.model, config, plan.calibration, plan.objective.loss) if plan.structured else None
+    structure = (
+        prune_model(start.model, config, config.seed, plan.calibration, plan.objective.loss)
+        if plan.structured
+        else None
+    )
     job = training_job(plan, start)
     if (network := job.network()).packed:
         stock = stock_outputs(plan.objective, job.model, rows := probe_tokens(job.train.tokens))

@@ -66,6 +66,8 @@ class Variants:
         "Those of a finished run that are still there."
         found = cls(result["training"], result["structure"], folder / result["main"], result["main"])
         found.temperature, found.zeros = result.get("temperature"), result["variants"].get("sparse")
+        if result["main"] == "adapter" and result["config"]["sparsity"]:
+            found.zeros = result["variants"]["adapter"]
         for name, variant in result["variants"].items():
             if weight_files(folder / name):
                 found.details[name] = {key: variant[key] for key in ("quantization", "vocabulary") if key in variant}
@@ -135,7 +137,7 @@ def save_trained(plan: Plan, trained: Trained, folder: Path) -> Variants:
 def save_pruned(plan: Plan, made: Variants, folder: Path) -> Variants:
     if prunes_afterwards(plan) and "sparse" not in made.details:
         model = load_model(plan.saved(made.last), device=plan.hardware.device)
-        made.structure = prune_model(model, plan.config, plan.calibration, plan.objective.loss)
+        made.structure = prune_model(model, plan.config, plan.config.seed, plan.calibration, plan.objective.loss)
         _settle(plan, model)
         _save(plan, model, made, folder / "sparse")
     return made

@@ -7,8 +7,10 @@ __all__ = ['SparsityCallback']
 
 # %% ../../nbs/api/sparsity/callback.ipynb #17fd73a1
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import TrainerCallback
 
@@ -17,6 +19,7 @@ from ..config.files import Result
 from ..config.messages import say
 from ..config.parameters import PruningParameters
 from ..models.adapters import applied_weight
+from ..models.compact import pack_bits, unpack_bits
 from ..models.layers import unwrap
 from ..models.memory import bare_model
 from .masks import Masks, apply_masks, inherited_masks, sparsity_of
@@ -24,6 +27,10 @@ from .schedules import Schedule
 from .table import PRUNINGS, asked_of, check_reachable, require_target, target_of
 
 # %% ../../nbs/api/sparsity/callback.ipynb #9e8b866b
+def _masks_file(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}", "masks.safetensors")
+
+
 class SparsityCallback(TrainerCallback):
     """Prunes a model while a `Trainer` trains it. `method` is `gradual`, `static`, `rigl` or one that you registered.
     The other parameters are a run's. `masks` and `sparsity` say how far it has come."""
@@ -74,10 +81,21 @@ class SparsityCallback(TrainerCallback):
         inherited = {name: kept.to(zeros[name].device) for name, kept in self._inherited.items() if name in zeros}
         seed = args.seed if self._seed is None else self._seed
         self.attach(model, asked, state.max_steps, inherited if resumed else zeros, seed)
-        layers = self.schedule.target.layers(model).items() if resumed else ()
-        self.hold(
-            zeros | {name: applied_weight(layer) != 0 for name, layer in layers} if resumed else self.schedule.start()
-        )
+        if not resumed:
+            return self.hold(self.schedule.start())
+        weights = {name: applied_weight(layer) for name, layer in self.schedule.target.layers(model).items()}
+        if model is unwrap(model):
+            return self.hold(zeros | {name: weight != 0 for name, weight in weights.items()})
+        if not (file := _masks_file(args, state)).is_file():
+            raise InputError(f"An adapter's checkpoint needs its masks, in {file}. Resume with the same output_dir.")
+        stored = load_file(file)
+        self.hold(zeros | {name: unpack_bits(stored[name], it.shape).to(it.device) for name, it in weights.items()})
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.should_save and self.schedule.model is not unwrap(self.schedule.model):
+            layers = self.schedule.target.layers(self.schedule.model)
+            kept = {name: self.masks.get(name, applied_weight(layer) != 0) for name, layer in layers.items()}
+            save_file({name: pack_bits(mask) for name, mask in kept.items()}, _masks_file(args, state))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if (masks := self.schedule.update(self.masks, step := state.global_step + 1)) is not self.masks:

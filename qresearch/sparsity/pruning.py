@@ -20,9 +20,9 @@ from ..models.adapters import applied_weight
 from ..models.hardware import restoring_process
 from ..models.layers import unwrap
 from ..models.loading import require_head
-from ..models.memory import bare_model, borrowed, describe_model, named_by
+from ..models.memory import bare_model, borrowed, describe_model, evaluating, named_by
 from ..objectives.table import OBJECTIVES, objective_of, objective_on
-from .calibration import Calibration, as_task, calibration_from
+from .calibration import Calibration, as_task, calibration_from, call_own
 from .census import count_weights
 from .masks import Target, apply_masks, inherited_masks, magnitude_masks
 from .structured import Loss, remove_structures, target_shape
@@ -32,18 +32,21 @@ from .table import PRUNINGS, asked_of, check_reachable, needs_calibration, targe
 def _apply_scores(model: nn.Module, target: Target, scores: Any, name: str) -> None:
     for layer, found in target.layers(model).items():
         given, shape = scores.get(layer) if isinstance(scores, Mapping) else None, applied_weight(found).shape
-        if not isinstance(given, Tensor) or given.shape != shape or not given.isfinite().all():
+        if not isinstance(given, Tensor) or given.shape != shape or given.isnan().any():
             raise InputError(
-                f"The pruning method {name!r} must return nothing, or a dict with a finite tensor for each of "
+                f"The pruning method {name!r} must return nothing, or a dict with a tensor without NaN for each of "
                 f"target.layers(model); {layer!r} needs one of the shape {list(shape)}."
             )
-    least = min(0, *(float(scores[layer].detach().min()) for layer in target.layers(model)))
-    moved = {layer: scores[layer].detach().float() - least for layer in target.layers(model)}
-    apply_masks(model, magnitude_masks(model, target, inherited_masks(model), given=moved))
+    given = {layer: scores[layer].detach().to(found.weight.device) for layer, found in target.layers(model).items()}
+    if any((score < 0).any() for score in given.values()):
+        order = torch.cat([score.flatten().cpu() for score in given.values()]).unique()
+        given = {layer: torch.searchsorted(order.to(it.device), it.contiguous()) for layer, it in given.items()}
+    given = {layer: score.float() for layer, score in given.items()}
+    apply_masks(model, magnitude_masks(model, target, inherited_masks(model), given=given))
 
 
 def prune_model(
-    model: nn.Module, config: PruningParameters, calibration: Calibration | None, loss: Loss | None = None
+    model: nn.Module, config: PruningParameters, seed: int, calibration: Calibration | None, loss: Loss | None = None
 ) -> dict[str, Any] | None:
     "Prune as the resolved `config` says. Structured pruning ranks by the `loss`, and returns what it kept."
     rows, target = calibration(config.calibration_rows) if calibration else None, target_of(config)
@@ -53,7 +56,9 @@ def prune_model(
         return remove_structures(model, shape, rows.tokens, torch.from_numpy(rows.targets), loss)
     assert config.pruning and (method := PRUNINGS[config.pruning].after)
     say(f"Pruning by {config.pruning}")
-    if (scores := method(model, target, rows.tokens if rows else None)) is not None and scores is not model:
+    with evaluating(model):
+        scores = call_own(method, seed, model, target, calibration=rows.tokens if rows else None)
+    if scores is not None and scores is not model:
         _apply_scores(model, target, scores, config.pruning)
     wanted = float(np.mean(config.sparsity))
     if abs((reached := count_weights(model, target.embeddings)["sparsity"]) - wanted) > 0.05:
@@ -95,7 +100,7 @@ def prune(
     if inner is not unwrap(inner) and asked.pruning != "magnitude":
         raise InputError("A model with an adapter is pruned only by magnitude. Call its merge_and_unload() first.")
     if calibration is None or asked.pruning == "magnitude":
-        prune_model(inner, asked, None)
+        prune_model(inner, asked, seed, None)
         return model
     source, tokenizer = describe_model(inner, tokenizer)
     objective, loss = objective_of(source, tokenizer, max_length), None
@@ -105,5 +110,5 @@ def prune(
         fitting = objective_on(task, objective, source, tokenizer).matched_to(task.labels, source)
         loss = lambda outputs, targets: fitting.loss(outputs[:, fitting.order], targets)  # noqa: E731
     with borrowed(source), quiet():
-        prune_model(inner, asked, calibration_from(task or calibration, objective, source, tokenizer, seed), loss)
+        prune_model(inner, asked, seed, calibration_from(task or calibration, objective, source, tokenizer, seed), loss)
     return model

@@ -55,12 +55,13 @@ class Schedule:
 # %% ../../nbs/api/sparsity/schedules.ipynb #4e37da17
 class Static(Schedule):
     def start(self) -> Masks:
-        generator, shares, masks = torch.Generator().manual_seed(self.seed), self.target.by_layer(self.model), {}
-        for name, layer in prunable(self.model, self.target.embeddings).items():
+        generator, shares, scores = torch.Generator().manual_seed(self.seed), self.target.by_layer(self.model), {}
+        for name, layer in self.target.layers(self.model).items():
             weight = applied_weight(layer)
-            scores = torch.rand(weight.shape, generator=generator).to(weight.device)
-            masks[name] = keep_in_rows(excluding(scores, self.inherited.get(name)), shares[name], self.target.nm)
-        return self.inherited | masks
+            scores[name] = torch.rand(weight.shape, generator=generator).to(weight.device)
+        if self.inherited:  # Some units may have lost more than their share already.
+            return magnitude_masks(self.model, self.target, self.inherited, given=scores)
+        return {name: keep_in_rows(score, shares[name], self.target.nm) for name, score in scores.items()}
 
 # %% ../../nbs/api/sparsity/schedules.ipynb #b5322923
 def cubic_sparsity(progress: float, target: float, start: float = 0.0) -> float:

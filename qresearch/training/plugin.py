@@ -46,7 +46,7 @@ class Pruner(SparsityCallback, Plugin):
         self.attach(model, config, steps, inherited, seed)
         self.hold(self.schedule.start())
 
-    on_init_end, on_train_begin = Plugin.on_init_end, Plugin.on_train_begin
+    on_init_end, on_train_begin, on_save = Plugin.on_init_end, Plugin.on_train_begin, Plugin.on_save
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: pack_bits(kept) for name, kept in self.masks.items()}
