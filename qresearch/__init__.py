@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from qresearch.analyses.pruning import compare_pruning
     from qresearch.analyses.range_test import range_test
     from qresearch.analyses.tiny import compare_tiny
-    from qresearch.backends.predictor import Predictor, export, load
+    from qresearch.backends.exporting import export
+    from qresearch.backends.predictor import Predictor, load
     from qresearch.backends.quantizers import quantize, register_quantizer
     from qresearch.benchmarks.races import benchmark
     from qresearch.config.errors import InputError
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from qresearch.sparsity.table import register_pruning
     from qresearch.studies.opening import open_study
     from qresearch.studies.search import Search, search
-    from qresearch.studies.shrink.package import Shrunk, shrink
+    from qresearch.studies.shrink import Shrunk, shrink
     from qresearch.studies.study import Study, compare
     from qresearch.studies.sweep import sweep
 
@@ -50,7 +51,8 @@ _HOMES = {
     "analyses.pruning": ("compare_pruning",),
     "analyses.range_test": ("range_test",),
     "analyses.tiny": ("compare_tiny",),
-    "backends.predictor": ("Predictor", "export", "load"),
+    "backends.exporting": ("export",),
+    "backends.predictor": ("Predictor", "load"),
     "backends.quantizers": ("quantize", "register_quantizer"),
     "benchmarks.races": ("benchmark",),
     "config.errors": ("InputError",),

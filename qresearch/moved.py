@@ -31,7 +31,8 @@ MOVED = {
     **_alike("studies", "analyses", "dimensions outliers pruning range_test tiny"),
     **_alike("studies", "benchmarks", "contender peers"),
     **_merged(
-        "backends.onnx.runtime backends.onnx.backend", "quantization.engine quantization.footprint quantization.runtime"
+        "backends.onnx.runtime backends.onnx.backend serving.model",
+        "quantization.engine quantization.footprint quantization.runtime",
     ),
     **_merged("backends.quantizers", "quantization.order quantization.table"),
     **_merged("data.splits", "data.holdout data.roles"),
@@ -63,7 +64,7 @@ MOVED = {
     "objectives.extraction": "objectives.qa.objective",
     "objectives.intervals": "objectives.metrics",
     "objectives.transe": "objectives.kg.transe",
-    "quantization.blueprints": "models.architectures backends.onnx.export",
+    "quantization.blueprints": "models.architectures backends.onnx.export backends.onnx.written",
     "quantization.embbert_graph": "backends.onnx.embbert",
     "quantization.gptq": "quantization.grids",
     "report.quantized": "report.compression",
@@ -72,7 +73,7 @@ MOVED = {
     "runs.memory": "runs.measure",
     "runs.mistakes": "runs.record",
     "runs.pipeline": "runs.experiment",
-    "runs.predictor": "backends.predictor",
+    "runs.predictor": "backends.predictor backends.exporting",
     "runs.quantizing": "runs.variants",
     "runs.teaching": "runs.learning",
     "sparsity.solver": "sparsity.oneshot",

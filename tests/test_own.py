@@ -212,7 +212,7 @@ qr.register_objective("noted", Noted)
 qr.register_task("mine", lambda: given["task"], objective="noted")
 qr.register_pruning("fixed", Fixed)
 qr.register_quantizer("half", lambda model, calibration: model.half())
-qr.register_metric("misses", lambda truths, predictions: (truths != predictions).sum(), higher_is_better=False)
+qr.register_metric("misses", lambda truths, said: (truths != said).sum(), objective="noted", higher_is_better=False)
 own = dict(task="mine", pruning="fixed", quantize="half", select_by="misses", sparsity=0.5, baseline=False)
 study = qr.sweep(**given | own, seed=[0, 1], workers=2, max_steps=3)
 assert not study.failed, study.failed

@@ -103,7 +103,7 @@ def test_local_workers_give_the_same_scores_and_nothing_trains_while_a_run_is_ti
 
 
 def test_a_worker_that_dies_costs_its_own_job_alone():
-    with workers._local(1) as spread:
+    with workers._local(1, True) as spread:
         died, lived = spread(lambda code: os._exit(code) if code else os.getpid(), [(1,), (0,)])
     assert "Its process died" in died.why and isinstance(lived, int) and lived != os.getpid()
 

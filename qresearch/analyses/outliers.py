@@ -68,7 +68,7 @@ class _Reader:
         config, self.splits, self.factor = run.result["config"], _splits(run), settings["factor"]
         source = find_model(name, settings["trust_remote_code"])  # The caller's word, never the stored run's.
         self.tokenizer, self.max_length = load_tokenizer(source), config["max_length"]
-        self.model = float_model(source, detect_hardware().device)
+        self.model = float_model(source, detect_hardware(settings["device"]).device)
         self.train = sample_rows(self.splits.train, settings["rows"], seed=0)
         self.states = sentence_states(self.model, self.tokens(self.train))
 
@@ -111,6 +111,7 @@ def _study(runs: list[Run], settings: dict[str, Any]) -> dict[str, Any]:
     return about | {"before": before, "seeds": seeds}
 
 # %% ../../nbs/api/analyses/outliers.ipynb #0f4def2b
+_READING = ("trust_remote_code", "device")
 _SETTINGS: OwnParameters = {
     "run": ((), several(TEXT)),
     "model": ((), several(TEXT)),
@@ -146,13 +147,14 @@ def outliers(run: Any = None, **parameters: Any) -> Outliers:
     says how many times the mean variance makes an outlier, and `rows` how many training rows are read."""
     given = parameters if run is None else {"run": run} | parameters
     settings, shared = split_settings(given, _SETTINGS, [*PARAMETERS, "config"])
-    if settings["run"] and (extra := sorted(given.keys() - {"run", "factor", "rows", "out", "trust_remote_code"})):
+    if settings["run"] and (extra := sorted(given.keys() - {"run", "factor", "rows", "out", *_READING})):
         raise InputError(f"{extra[0]} is for training new runs, but run names finished ones. Leave one of them out.")
     shared, out = analysis_folder(
         shared, Path(settings["run"][0]).expanduser() if len(settings["run"]) == 1 else "outliers"
     )
-    trust = {name: shared[name] for name in ("config", "trust_remote_code") if name in shared}
-    settings["trust_remote_code"] = make_config(**trust).trust_remote_code
+    config = make_config(**{name: shared[name] for name in ("config", *_READING) if name in shared})
+    settings |= {name: getattr(config, name) for name in _READING}
+    detect_hardware(config.device)
     groups = defaultdict[tuple, list[Run]](list)
     with quiet():
         for found in [open_run(path) for path in settings["run"]] or _trained(settings, shared, out):
@@ -160,5 +162,11 @@ def outliers(run: Any = None, **parameters: Any) -> Outliers:
         studies = [_study(runs, settings) for runs in groups.values()]
     return Outliers(
         out,
-        write_analysis(out / "outliers.json", call_of("outliers", given), factor=settings["factor"], models=studies),
+        write_analysis(
+            out / "outliers.json",
+            call_of("outliers", given),
+            settings["device"],
+            factor=settings["factor"],
+            models=studies,
+        ),
     )

@@ -106,7 +106,7 @@ def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, A
 def compare_pruning(**parameters: Any) -> Report:
     "Compare the pruning methods. `nbs/sparsity.ipynb` lists the parameters. Finished runs under `out` are reused."
     settings, shared = split_settings(
-        parameters, _SETTINGS, ["model", "data", "limit", "seed", "precision", "defaults", "out"]
+        parameters, _SETTINGS, ["model", "data", "limit", "seed", "precision", "device", "defaults", "out"]
     )
     shared, out = analysis_folder(shared, "sparsity")
     rates = one_each(settings, "lr", "tasks")
@@ -116,6 +116,10 @@ def compare_pruning(**parameters: Any) -> Report:
             raise InputError(f"{name} is a task for {kind}. This study takes classification and regression.")
     tasks = [_on_task(name, lr, settings, shared, out) for name, lr in rates.items()]
     result = write_analysis(
-        out / "sparsity.json", call_of("compare_pruning", parameters), settings=settings, tasks=tasks
+        out / "sparsity.json",
+        call_of("compare_pruning", parameters),
+        shared.get("device"),
+        settings=settings,
+        tasks=tasks,
     )
     return pruning_report(result, out / "sparsity.html")

@@ -150,7 +150,9 @@ class _Study:
 @restoring_process()
 def compare_tiny(**parameters: Any) -> Report:
     "Compare the tiny models. `nbs/tiny.ipynb` lists the parameters. Finished runs under `out` are reused."
-    settings, shared = split_settings(parameters, _SETTINGS, ["data", "limit", "seed", "precision", "defaults", "out"])
+    settings, shared = split_settings(
+        parameters, _SETTINGS, ["data", "limit", "seed", "precision", "device", "defaults", "out"]
+    )
     shared, out = analysis_folder(shared, "tiny")
     study, epochs = _Study(settings, shared, out), one_each(settings, "epochs", "models")
     teacher_epochs = one_each(settings, "teacher_epochs", "tasks")
@@ -159,5 +161,5 @@ def compare_tiny(**parameters: Any) -> Report:
     pretrained = study.run(settings["corpus"], **study.pretraining)
     tasks = [study.on_task(name, epochs, count, pretrained) for name, count in teacher_epochs.items()]
     content = {"settings": settings, "tasks": tasks, "pretrained": pretrained.result}
-    result = write_analysis(out / "tiny.json", call_of("compare_tiny", parameters), **content)
+    result = write_analysis(out / "tiny.json", call_of("compare_tiny", parameters), shared.get("device"), **content)
     return tiny_report(result, out / "tiny.html")

@@ -16,10 +16,10 @@ from torch import nn
 
 from ..config.errors import InputError
 from ..models.hardware import Hardware
-from ..models.networks import RULED_OUT
 from ..models.source import Source
 from ..models.tokens import Tokens
 from ..objectives.base import Objective
+from ..serving.spans import RULED_OUT
 
 # %% ../../nbs/api/backends/base.ipynb #1ca8dcf8
 class Backend(ABC):
@@ -35,7 +35,8 @@ class Backend(ABC):
         "Whether these files are its own."
 
     @abstractmethod
-    def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool) -> None: ...
+    def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool, opened: Any) -> None:
+        "`opened` is what the predictor has loaded of these files already, if anything."
 
     @abstractmethod
     def weights(self) -> nn.Module:

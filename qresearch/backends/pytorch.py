@@ -59,7 +59,7 @@ class TorchBackend(Backend):
     def holds(source: Source) -> bool:
         return not source.is_graph
 
-    def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool) -> None:
+    def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool, opened: Any) -> None:
         if source.loaded is None:
             self.model = (load_adapter if source.is_adapter else load_model)(source, device=hardware.device)
             self.network = objective.network(self.model, packing, hardware.matmul)

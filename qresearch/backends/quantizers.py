@@ -21,9 +21,11 @@ import torch
 from transformers import PreTrainedModel
 
 from .base import check_agreement, probe_tokens, stock_outputs
+from .given import as_predictor
 from .onnx.backend import check_float_graph, save_onnx
 from .onnx.export import export_obstacle
-from .predictor import Predictor, as_predictor
+from .onnx.written import is_written
+from .predictor import Predictor
 from ..config.errors import InputError, refuse
 from ..config.files import DESCRIPTION, RUN_FOLDERS, atomic_write, is_occupied
 from ..config.messages import quiet, say
@@ -78,7 +80,7 @@ def _make_integer(bits: int, job: QuantizerJob) -> dict[str, Any]:
     if job.config.qat_steps and job.recover:
         with simulated(model, recipe):
             recovery = job.recover(model, kept)
-    save_onnx(job.out, model, recipe, tokenizer, job.source.saved)
+    save_onnx(job.out, model, recipe, tokenizer, job.source.saved | job.objective.for_serving(tokenizer))
     return {"layers": layers, "recovery": recovery}
 
 
@@ -130,12 +132,18 @@ def register_quantizer(name: str, function: Any, *, calibrated: bool = False, ov
 
 # %% ../../nbs/api/backends/quantizers.ipynb #88a455b6
 def resolve_quantizers(
-    config: QuantizingParameters, source: Source, skeleton: PreTrainedModel, has_rows: bool, obstacle: str | None = None
+    config: Config, source: Source, skeleton: PreTrainedModel, tokenizer: Any, has_rows: bool, obstacle: str | None
 ) -> tuple[str, ...]:
     "The variants that `config` asks for, each once. `obstacle` is why the objective has no ONNX graph, if it has none."
-    obstacle = obstacle or export_obstacle(skeleton)
+    by_default = "auto" in config.quantize and (config.defaults != 1 or is_written(skeleton))
+    if not obstacle and (by_default or any(QUANTIZERS[name].is_graph for name in config.quantize if name != "auto")):
+        obstacle = export_obstacle(skeleton, "token_type_ids" in tokenizer.model_input_names)
+        if obstacle and by_default:
+            say(f"{source.location} gets bnb8, since it cannot be exported as int8: {obstacle}.", warning=True)
     names = tuple(
-        dict.fromkeys(("bnb8" if obstacle else "int8") if name == "auto" else name for name in config.quantize)
+        dict.fromkeys(
+            ("int8" if by_default and not obstacle else "bnb8") if name == "auto" else name for name in config.quantize
+        )
     )
     for name in names:
         if QUANTIZERS[name].is_graph and obstacle:
@@ -163,7 +171,7 @@ def make_variant(
         return rows(min(most, config.calibration_rows)).tokens
 
     say(f"Quantizing to {name}")
-    device = detect_hardware().device
+    device = detect_hardware(config.device).device
     details = QUANTIZERS[name].make(
         QuantizerJob(source, out, config, device, objective, rows and calibration, probe, recover)
     )
@@ -210,10 +218,12 @@ def quantize(
     """A quantized copy of `model`, which is in memory, a `Predictor`, a run or a folder. `method` is `int8`, `int4`,
     `bnb8`, `nf4`, `fp4` or one that you registered. `calibration` is a task, whose training rows are read, or a list of
     inputs. The files go to `out`, or else last as long as the result. It also takes a run's `calibration_rows`, `seed`,
-    `input_scales`, `smoothing`, `rounding`, `group_size`, `sensitivity`, `keep_sensitive` and `double_quant`."""
-    check_names(parameters, [*QUANTIZING, "calibration_rows", "seed", "double_quant", "trust_remote_code"])
+    `input_scales`, `smoothing`, `rounding`, `group_size`, `sensitivity`, `keep_sensitive`, `double_quant` and
+    `device`."""
+    check_names(parameters, [*QUANTIZING, "calibration_rows", "seed", "double_quant", "trust_remote_code", "device"])
     refuse({f"{name} is for a run. Use qr.run(model=..., method='none').": name in parameters for name in _FOR_RUNS})
     config, task = Config(quantize=[method], out=out, **parameters), as_task(calibration)  # type: ignore[arg-type]
+    detect_hardware(config.device)
     folder = Path(config.out).expanduser() if config.out else None
     given = as_predictor(model, tokenizer, task.labels if task else [], max_length, config.trust_remote_code)[0]
     if folder:
@@ -222,7 +232,7 @@ def quantize(
         raise InputError(f"{given.source.location} is already quantized. Give the float model that it was made from.")
     objective, tokenizer = given.objective, given.tokenizer
     (name,) = resolve_quantizers(
-        config, given.source, unwrap(given.model), calibration is not None, objective.graph_obstacle
+        config, given.source, unwrap(given.model), tokenizer, calibration is not None, objective.graph_obstacle
     )
     rows = None
     if calibration is not None or objective.file_obstacle:
@@ -238,7 +248,7 @@ def quantize(
         source = replace(source, saved={key: value for key, value in objective.about.items() if key != "base"})
         with atomic_write(folder := folder or Path(tempfile.mkdtemp(prefix="qresearch-"))) as draft:
             make_variant(name, source, draft, config, objective, rows, probe)
-    found = Predictor(find_model(str(folder), source.trust_remote_code))
+    found = Predictor(find_model(str(folder), source.trust_remote_code), device=config.device)
     if out is None:
         weakref.finalize(found.backend, shutil.rmtree, folder, ignore_errors=True)
     return found

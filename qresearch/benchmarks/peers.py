@@ -27,7 +27,6 @@ from transformers import (
     Trainer,
 )
 
-from ..backends.onnx.runtime import onnxruntime
 from ..config.files import Result
 from ..data.task import inputs_of, labels_of
 from ..models.hardware import DTYPES
@@ -35,6 +34,7 @@ from ..models.patches import import_bitsandbytes
 from ..models.tokens import Tokens
 from ..objectives.metrics import is_loss
 from ..runs.plan import Plan
+from ..serving.model import onnxruntime
 from ..training.arguments import step_counts, training_arguments
 from ..training.trainer import parameter_groups
 

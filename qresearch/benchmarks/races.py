@@ -47,7 +47,7 @@ from ..studies.settings import analysis_folder, call_of, split_settings, write_a
 # %% ../../nbs/api/benchmarks/races.ipynb #1c6f2703
 def matmul_ceiling(hardware: Hardware, precision: str) -> float:
     "Operations a second: the best of ten tries, with the best kernel."
-    size = 8192 if hardware.device == "cuda" else 1536
+    size = 8192 if hardware.kind == "cuda" else 1536
     first, second = torch.randn(2, size, size, device=hardware.device).to(DTYPES[precision])
     kernels: list[Callable] = [
         torch.nn.functional.linear,
@@ -144,7 +144,9 @@ def _prepare_races(plan: Plan, folder: Path, training_only: bool) -> list[str]:
     if training_only:
         return ["training"]
     skeleton = plan.source.skeleton()
-    with_int8 = not is_causal(skeleton) and not export_obstacle(skeleton)  # The peer cannot trace a decoder's cache.
+    with_int8 = not is_causal(skeleton) and not export_obstacle(
+        skeleton, True
+    )  # The peer cannot trace a decoder's cache.
     prepare_files(plan, folder, with_int8)
     return ["training", "prediction", *(INT8_WORK if with_int8 else ())]
 
@@ -166,7 +168,9 @@ def benchmark(**parameters: Any) -> Report:
     """Time training and prediction beside stock transformers, and compare their scores. `nbs/benchmark.ipynb` lists the
     parameters."""
     call = call_of("benchmark", parameters)
-    settings, parameters = split_settings(parameters, _SETTINGS, ["model", "data", "epochs", "precision", "out"])
+    settings, parameters = split_settings(
+        parameters, _SETTINGS, ["model", "data", "epochs", "precision", "device", "out"]
+    )
     parameters, out = analysis_folder(parameters, "benchmark")
     plan_for = partial(_plan, parameters)
     with quiet():
@@ -192,5 +196,7 @@ def benchmark(**parameters: Any) -> Report:
             }
             for plans in scored
         ]
-    result = write_analysis(out / "benchmark.json", call, settings=settings, races=races, scores=scores)
+    result = write_analysis(
+        out / "benchmark.json", call, parameters.get("device"), settings=settings, races=races, scores=scores
+    )
     return benchmark_report(result, out / "benchmark.html")

@@ -99,6 +99,12 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(*_spellings("text_pair"), help=PARAMETERS["text_pair"].metadata["meaning"])
     trust = PARAMETERS["trust_remote_code"].metadata["meaning"]
     predict.add_argument(*_spellings("trust_remote_code"), action="store_true", help=trust)
+    predict.add_argument("--device", help=PARAMETERS["device"].metadata["meaning"])
+    export = command("export", "Write a variant as a folder that can be moved; print its path")
+    export.add_argument("path", metavar="run", help="The run's folder")
+    export.add_argument("out", nargs="?", help="The new folder")
+    export.add_argument("--out", help="The same, as a flag")
+    export.add_argument("--variant", help="Default: sparse if there is one, else dense")
     outliers = command(
         "outliers", "Find the outlier dimensions of finished runs, or of new ones; print the report's path"
     )
@@ -137,6 +143,12 @@ def _predict(**flags: Any) -> None:
         write_delimited(frame, sys.stdout)
 
 
+def _export(**flags: Any) -> None:
+    if "out" not in flags:
+        raise InputError("Name the new folder: qresearch export RUN OUT.")
+    print(qresearch.export(**flags))
+
+
 def _runs(folder: str | None = None) -> None:
     table = qresearch.list_runs(folder)
     listed = table.astype(object).fillna("").to_string(index=False, float_format="{:.4g}".format)
@@ -150,7 +162,8 @@ def _tasks(data: str | None = None) -> None:
         print(f"{name:<13} {place}")
 
 
-_COMMANDS: Result = {"outliers": _outliers, "compare": _compare, "predict": _predict, "tasks": _tasks, "runs": _runs}
+_COMMANDS: Result = {"outliers": _outliers, "compare": _compare, "predict": _predict, "export": _export}
+_COMMANDS |= {"tasks": _tasks, "runs": _runs}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

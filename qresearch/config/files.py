@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'FORMAT', 'RUN_FOLDERS', 'DESCRIPTION', 'GRAPH', 'DiskFullError', 'explaining_full_disk', 'remove',
            'atomic_write', 'is_occupied', 'write_text', 'write_json', 'read_json', 'read_lines', 'digest', 'shown',
-           'check_format', 'read_stored', 'weight_files', 'content_hash']
+           'check_format', 'read_stored', 'weight_files', 'variant_folder', 'content_hash']
 
 # %% ../../nbs/api/config/files.ipynb #8543febd
 import hashlib
@@ -133,6 +133,14 @@ def read_stored(file: Path) -> dict[str, Any]:
 def weight_files(folder: Path) -> list[Path]:
     kinds = ("*.safetensors", "pytorch_model*.bin", f"{GRAPH}*")
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in kinds)), [])
+
+
+def variant_folder(run: Path, variant: str | None = None) -> Path:
+    "The folder of a finished run's `variant`, or of the one that stands for the run."
+    name = variant or read_stored(run / "result.json")["main"]
+    if not weight_files(run / name):
+        raise InputError(f"The variant {name} is missing from {run}. Repeat the run's command to make it again.")
+    return run / name
 
 
 def content_hash(files: list[Path]) -> str:

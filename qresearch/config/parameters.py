@@ -242,6 +242,7 @@ class Config(MeasuringParameters, QuantizingParameters, PruningParameters, Train
     report_to: tuple[str, ...] = _parameter(
         (), several(choice("tensorboard", "mlflow", "wandb")), "Trackers to log to: tensorboard, mlflow, wandb"
     )
+    device: str = _parameter("auto", WORD, "cpu, cuda, cuda:1 or mps; auto takes an NVIDIA GPU if there is one")
     defaults: int | None = _parameter(
         None, choice(1, LATEST_DEFAULTS), "The edition of the rules for defaults; that of out, or the latest"
     )

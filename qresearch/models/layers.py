@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HEADS', 'Head', 'head_among', 'start_new_tokens', 'unwrap', 'head_of', 'architecture_of', 'is_causal', 'blocks',
-           'head_names', 'linear_layers', 'matrix', 'output_layer', 'watching_inputs']
+           'head_names', 'linear_layers', 'matrix', 'output_layer', 'with_lookup', 'watching_inputs']
 
 # %% ../../nbs/api/models/layers.ipynb #6d7efe2e
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -73,8 +74,12 @@ def architecture_of(model: nn.Module) -> Architecture | None:
 
 def is_causal(model: nn.Module) -> bool:
     "Whether `model` is a decoder, whose classifier reads the last token."
-    found = architecture_of(model)
-    return found.causal if found else any(getattr(module, "is_causal", False) for module in model.modules())
+    if found := architecture_of(model):
+        return found.causal
+    if flags := [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]:
+        return any(flags)
+    kind = type(unwrap(model).config)
+    return kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
 
 
 def blocks(model: nn.Module) -> nn.ModuleList:
@@ -123,6 +128,21 @@ def output_layer(model: nn.Module) -> nn.Linear:
     model = unwrap(model)
     head = model.get_submodule([name for name in head_names(model) if "pooler" not in name][-1])
     return [layer for layer in head.modules() if isinstance(layer, nn.Linear)][-1]
+
+
+class _Lookup(TorchFunctionMode):
+    def __init__(self, rows_of: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.rows_of = rows_of
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        return self.rows_of(args[0]) if function is nn.functional.embedding else function(*args, **kwargs or {})
+
+
+def with_lookup(layer: nn.Module, rows_of: Callable[[Tensor], Tensor], *inputs: Any, **options: Any) -> Tensor:
+    "What an embedding layer gives if its rows come from `rows_of`. A subclass may shift the ids, or scale the rows."
+    with _Lookup(rows_of):
+        return type(layer).forward(layer, *inputs, **options)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from ..models.source import Source
 from .base import Chart, Evidence, Listing, Predictions, Supervised
 from .linear import Linear, fitted_temperature, logistic_heads, support_vector_head
 from .metrics import classification_scores
+from ..serving.classes import ranked_labels
 
 # %% ../../nbs/api/objectives/classification.ipynb #6d7e0f2f
 def _confusion(labels: list[str], predictions: Predictions, variant: str) -> Evidence:
@@ -107,9 +108,7 @@ class Classification(Supervised):
         return logistic_heads(features, targets, len(self.labels), self.row_weights(targets))
 
     def top_answers(self, outputs: np.ndarray, count: int) -> list[list[tuple[str, float]]]:
-        names, chances = [*self.labels, *self.spare_labels], softmax(outputs.astype(float), axis=1).tolist()
-        rows = zip(np.argsort(-outputs, axis=1, kind="stable")[:, :count].tolist(), chances, strict=True)
-        return [[(names[index], round(row[index], 6)) for index in indices] for indices, row in rows]
+        return ranked_labels(outputs, [*self.labels, *self.spare_labels], count)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.cross_entropy(outputs, targets, reduction="none")
@@ -120,14 +119,7 @@ class Classification(Supervised):
         return divergence.sum(-1) * temperature**2
 
     def decode(self, outputs: np.ndarray) -> list[dict[str, Any]]:
-        chosen, probabilities = (
-            self.name_targets(outputs.argmax(1)),
-            softmax(outputs.astype(float), axis=1).max(1).tolist(),
-        )
-        return [
-            {"prediction": name, "probability": round(probability, 6)}
-            for name, probability in zip(chosen, probabilities, strict=True)
-        ]
+        return [{"prediction": name, "probability": chance} for ((name, chance),) in self.top_answers(outputs, 1)]
 
     def name_targets(self, targets: np.ndarray) -> list[Any]:
         names = [*self.labels, *self.spare_labels]

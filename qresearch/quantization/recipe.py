@@ -24,7 +24,7 @@ from ..config.messages import say
 from ..config.parameters import QuantizingParameters
 from ..config.process import replaced
 from ..models.embbert import CausalConvolution
-from ..models.layers import architecture_of, blocks, matrix, output_layer
+from ..models.layers import architecture_of, blocks, matrix, output_layer, with_lookup
 from ..models.networks import network_for
 from ..models.tokens import Tokens
 from ..objectives.base import Objective
@@ -73,9 +73,12 @@ def _through(exact: Tensor, rounded: Tensor) -> Tensor:
     return exact + (rounded - exact).detach() if torch.is_grad_enabled() else rounded
 
 
-def _lookup(layer: nn.Embedding, scheme: Scheme, ids: Tensor) -> Tensor:
-    rows = nn.Embedding.forward(layer, ids)
-    return _through(rows, scheme.round(rows.detach()).values())
+def _lookup(layer: nn.Embedding, scheme: Scheme, *inputs: Any, **options: Any) -> Tensor:
+    def rounded(ids: Tensor) -> Tensor:
+        rows = nn.Embedding.forward(layer, ids)
+        return _through(rows, scheme.round(rows.detach()).values())
+
+    return with_lookup(layer, rounded, *inputs, **options)
 
 
 def _convolution(layer: CausalConvolution, scheme: Scheme, inputs: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ def check_combination(config: Config, hardware: Hardware) -> None:
     check_launcher(hardware.precision(config.precision), config.compile)
     problems = {
         "A paged optimizer needs a GPU, and there is none. Use optimizer='adamw_8bit'.": (
-            config.optimizer.startswith("paged") and hardware.device != "cuda"
+            config.optimizer.startswith("paged") and hardware.kind != "cuda"
         ),
         "A teacher needs a student that trains, but method is 'none'. Leave one of them out.": (
             config.teacher and config.method == "none"
@@ -88,6 +88,12 @@ def check_combination(config: Config, hardware: Hardware) -> None:
         "distill_hidden needs a teacher. Name one, or leave it out.": config.distill_hidden and not config.teacher,
         f"merge=False applies to LoRA and QLoRA, but method is {config.method!r}. Leave it out.": (
             not config.merge and config.method not in ("lora", "qlora")
+        ),
+        f"device={config.device!r} is one device, but device_map and torchrun take several. Leave it out.": (
+            ":" in config.device and (config.device_map or process_count() > 1)
+        ),
+        "device_map spreads a model over GPUs, but device is 'cpu'. Leave one of them out.": (
+            config.device_map and config.device == "cpu"
         ),
         "device_map spreads one process over the GPUs, so it cannot run under torchrun. Choose one of them.": (
             config.device_map and process_count() > 1
@@ -120,8 +126,10 @@ def checked_skeleton(source: Source, config: Config) -> PreTrainedModel:
             f"{source.location} cannot be used as {HEADS[source.head].purpose} ({cause(error)}). Choose another model "
             "or objective."
         ) from None
-    if not head_names(skeleton) or not linear_layers(skeleton):
+    if not head_names(skeleton):
         raise InputError(f"Cannot tell the body from the head of {source.location}. Choose another model.")
+    if not linear_layers(skeleton):
+        raise InputError(f"{source.location} has no linear layers outside its head. Choose another model.")
     if config.method in ("lora", "qlora"):
         lora_targets(skeleton, config.lora_targets)
         if source.head in ("masked", "causal") and not source.has_head:

@@ -13,7 +13,8 @@ from typing import Any, Self
 import numpy as np
 from datasets import Dataset
 
-from ..backends.predictor import Predictor, as_predictor
+from ..backends.given import as_predictor
+from ..backends.predictor import Predictor
 from ..config.errors import InputError, listing
 from ..config.files import Result, digest
 from ..config.parameters import parse_value
@@ -120,6 +121,7 @@ def evaluate(
     max_length: int | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
+    device: str = "auto",
 ) -> Evaluation:
     """Score `model`, which is in memory, a `Predictor`, a run or a folder, on the rows that a run would report. To
     choose between models, give `split='validation'`. `against` is another model's evaluation on the same rows."""
@@ -135,7 +137,7 @@ def evaluate(
         raise InputError(
             f"against must be what qr.evaluate gave for the same {described}. Evaluate that model on them."
         )
-    predictor, notes = as_predictor(model, tokenizer, task.labels, max_length, trust_remote_code)
+    predictor, notes = as_predictor(model, tokenizer, task.labels, max_length, trust_remote_code, device)
     objective = scoring_objective(predictor, task)
     outputs, truths = answer_rows(predictor, objective, rows)
     if against and objective.scores_tokens and not np.array_equal(outputs[:, 1], against.outputs[:, 1]):

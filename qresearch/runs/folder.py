@@ -24,7 +24,7 @@ from ..data.catalog import task_name
 
 # %% ../../nbs/api/runs/folder.ipynb #208fd36c
 Identity = dict[str, Any]
-_PLACES = ("out", "report_to", "defaults", *DATA_PARAMETERS)
+_PLACES = ("out", "device", "report_to", "defaults", *DATA_PARAMETERS)
 
 
 def make_identity(

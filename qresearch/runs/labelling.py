@@ -17,8 +17,8 @@ from ..config.errors import InputError, listing
 from ..config.files import atomic_write, write_text
 from ..config.messages import say
 from ..data.columns import Columns
-from ..data.formats.decoding import mended
 from ..data.formats.files import ending, read_table
+from ..data.inputs import mended
 from ..data.splits import sample_rows
 from ..data.task import inputs_of
 from ..data.unlabelled import input_columns
@@ -82,6 +82,7 @@ def predict_file(
     text: str | None = None,
     text_pair: str | None = None,
     trust_remote_code: bool = False,
+    device: str = "auto",
 ) -> pd.DataFrame:
     "The rows of `file` with `prediction` and, for classes, `probability` added; also written to `out`, if given."
     source, target = Path(file).expanduser(), None if out is None else Path(out).expanduser()
@@ -91,7 +92,7 @@ def predict_file(
         raise InputError(
             f"out must be a file other than the input, ending in one of {listing(_OUTPUTS)}, but is {target}."
         )
-    predictor = load(run, variant, trust_remote_code)
+    predictor = load(run, variant, trust_remote_code, device)
     trained = predictor.source.saved.get("columns", {})
     table = read_table(
         source, Columns(text or trained.get("text"), text_pair or trained.get("text_pair")), labelled=False

@@ -40,9 +40,9 @@ from ..training.head_start import fit_head
 from ..training.parallel import on_rank_zero
 
 # %% ../../nbs/api/runs/learning.ipynb #2c4114d5
-def _ask(source: Source, rows: Dataset, with_states: bool) -> dict[str, np.ndarray]:
+def _ask(source: Source, rows: Dataset, with_states: bool, device: str) -> dict[str, np.ndarray]:
     say(f"Asking the teacher {source.location} about {len(rows):,} rows")
-    teacher = Predictor(source)
+    teacher = Predictor(source, device=device)
     assert isinstance(teacher.network, Network)
     return run_teacher(teacher.network, teacher.objective.encode(teacher.tokenizer, rows, True).tokens, with_states)
 
@@ -50,7 +50,7 @@ def _ask(source: Source, rows: Dataset, with_states: bool) -> dict[str, np.ndarr
 def _teacher_outputs(plan: Plan, rows: Dataset) -> TeacherOutputs:
     taught, with_states, labels = TeacherOutputs(), plan.config.distill_hidden > 0, plan.task.labels
     for source in plan.teachers:
-        ask = partial(_ask, source, rows, with_states)
+        ask = partial(_ask, source, rows, with_states, plan.config.device)
         key = [source.revision, source.saved, with_states, texts_of(rows)]
         answers = cached_arrays("teachers", key, ask) if len(rows) >= WORTH_CACHING else ask()
         order = require_head(source, labels, "teacher", plan.objective.problem_type)[: len(labels)]

@@ -188,7 +188,7 @@ def make_plan(config: Config, task: Task, announce: bool = False) -> Plan:
     "A model that the user did not name is said before it is downloaded, and with `announce` in any case."
     check_objective(config, task.objective)
     splits = assign_splits(task, config.limit, config.seed, config.shots)
-    kind, hardware, trusted = OBJECTIVES[task.objective], detect_hardware(), config.trust_remote_code
+    kind, hardware, trusted = OBJECTIVES[task.objective], detect_hardware(config.device), config.trust_remote_code
     edition = config.defaults or (stored_defaults(Path(config.out).expanduser()) if config.out else LATEST_DEFAULTS)
     check_trackers(config.report_to)
     check_combination(config := replace(config, defaults=edition), hardware)
@@ -203,21 +203,20 @@ def make_plan(config: Config, task: Task, announce: bool = False) -> Plan:
     skeleton = checked_skeleton(source, config)
     config = replace(config, **resolve_pruning(config, config.method, skeleton))
     check_needs(config, task, splits, source)
-    quantize = resolve_quantizers(config, source, skeleton, splits.train is not None, kind.graph_obstacle)
     metric = (task.metrics or kind.metrics)[0]
     held_out = [rows for role, rows in splits.labelled().items() if role != "train"]
     unlabelled, left_out = read_unlabelled(config.unlabelled, task, held_out) if config.unlabelled else ([], 0)
     if config.selection_only and splits.validation is not None:
         splits = replace(splits, reported={"selection": splits.validation}, unlabelled={})
-    config = with_defaults(
-        replace(config, quantize=quantize), source, splits, metric, _needs_head(source, task), kind, len(unlabelled)
-    )
+    config = with_defaults(config, source, splits, metric, _needs_head(source, task), kind, len(unlabelled))
     tokenizer, known, cautions = _tokenizer(config, source, splits, unlabelled)
     objective = objective_for(task, source, tokenizer, config)
     source = replace(source, new_rows=(known, len(tokenizer)) if len(tokenizer) > known else None)
     check_tokenizer(config, task.paired, source, tokenizer, skeleton)
     if kind.head == "classifier" and (registered_metrics(task.objective) or task.objective in OBJECTIVES.code):
         check_scores(objective, objective.encode(tokenizer, sample_rows(splits.validation or splits.test, 200, 0)))
+    quantize = resolve_quantizers(config, source, skeleton, tokenizer, splits.train is not None, kind.graph_obstacle)
+    config = replace(config, quantize=quantize)
     teachers = [finished_model(name, "teacher", trusted, objective, tokenizer) for name in config.teacher]
     named = config.baseline
     baseline = finished_model(named, "baseline", trusted, objective, tokenizer) if isinstance(named, str) else None

@@ -163,7 +163,7 @@ def _timed_apart(variants: dict[str, dict[str, Any]]) -> list[str]:
 def result_of(plan: Plan, made: Variants, baseline: Source | None, folder: Path) -> dict[str, Any]:
     config, measurer, variants, curve, compared_with = plan.config, Measurer(plan, folder), {}, None, None
     first, truths = next(iter(made.details)), plan.examples(plan.splits.test).truths
-    opened = partial(Predictor, packing=config.packing, device=config.measure_on)
+    opened = partial(Predictor, packing=config.packing, device="cpu" if config.measure_on == "cpu" else config.device)
     if baseline:
         say(f"Measuring the baseline, {baseline.location}")
         compared_with = {"source": str(shown(Path(baseline.location)))} | measurer.measure("baseline", opened(baseline))

@@ -12,10 +12,9 @@ from pathlib import Path
 
 from ..backends.quantizers import QUANTIZERS
 from ..config.errors import InputError
-from ..config.files import content_hash, digest
+from ..config.files import content_hash, digest, variant_folder
 from ..config.parameters import BARE, MEASURING, PRUNING, QUANTIZING, reset
 from ..data.catalog import TASKS, task_name
-from ..models.source import variant_folder
 from ..objectives.metrics import METRICS, registered_metrics
 from ..objectives.table import OBJECTIVES
 from .folder import Identity, default_folder, make_identity, stored_identity

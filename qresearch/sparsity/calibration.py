@@ -21,7 +21,7 @@ from ..config.errors import InputError
 from ..config.values import is_named
 from ..data.splits import assign_splits, sample_rows
 from ..data.task import Task, texts_of
-from ..models.layers import architecture_of, blocks, unwrap, watching_inputs
+from ..models.layers import architecture_of, blocks, matrix, unwrap, watching_inputs
 from ..models.source import Source
 from ..models.tokens import Tokens, tokenize
 from ..objectives.base import Examples, Objective
@@ -129,5 +129,7 @@ def layer_hessians(model: nn.Module, tokens: Tokens) -> Iterator[tuple[str, nn.M
             hessians = _collect(layers, stack)
             advance(index)
         for name in list(hessians):
-            yield name, layers[name], hessians.pop(name)
+            yield name, layers.pop(name), hessians.pop(name)
+        for name, layer in layers.items():  # No row reached it, so all its inputs count alike.
+            yield name, layer, torch.eye(matrix(layer).shape[1], device=matrix(layer).device)
         states = advance(index)

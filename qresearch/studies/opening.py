@@ -14,7 +14,7 @@ from ..config.errors import InputError
 from ..config.files import read_stored
 from ..objectives.metrics import LOSSES
 from .search import Search
-from .shrink.package import Shrunk
+from .shrink import Shrunk
 from .store import STUDY
 from .study import Study
 

@@ -96,7 +96,7 @@ _SETTINGS: OwnParameters = POOL | {"trials": (20, whole_number(1))}
 def _run_trials(trials: Trials, count: int, first: dict[str, Any] | None, where: dict[str, Any]) -> None:
     trials.begin(first)
     places = range(len(trials.ended()), count)
-    with pool(**where, mark=trials.folder / STUDY) as spread:
+    with pool(**where, mark=trials.folder / STUDY, device=trials.config.device) as spread:
         outcomes = (
             spread(trials.try_one, [(place,) for place in places]) if spread else list(map(trials.try_one, places))
         )

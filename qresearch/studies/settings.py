@@ -108,9 +108,11 @@ def analysis_folder(shared: dict[str, Any], usual: str | Path) -> tuple[dict[str
     )
 
 
-def write_analysis(file: Path, call: str, **content: Any) -> Result:
+def write_analysis(file: Path, call: str, device: str | None, **content: Any) -> Result:
     write_json(
-        file, result := {"format": FORMAT, "call": call, "environment": environment(detect_hardware())} | content
+        file,
+        result := {"format": FORMAT, "call": call, "environment": environment(detect_hardware(device or "auto"))}
+        | content,
     )
     return result
 

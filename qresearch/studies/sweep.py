@@ -185,6 +185,7 @@ def sweep(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Stud
     check_backend(settings["backend"])
     check_study_folder(folder, "sweep")
     cells, suites = plan_grid(task, given, folder)
-    with study_folder(folder, "sweep"), pool(**settings, mark=folder / STUDY) as spread:
+    device = next((cell.config.device for cell in cells if cell.config.device != "auto"), "auto")
+    with study_folder(folder, "sweep"), pool(**settings, mark=folder / STUDY, device=device) as spread:
         done = _carry_out(cells, folder, spread, listeners)
         return publish(folder, "sweep", call_of("sweep", {"task": task} | parameters), done, suites)

@@ -69,19 +69,19 @@ def _leave_with(parent: int) -> None:
     threading.Thread(target=watch, args=(psutil.Process(parent),), daemon=True).start()
 
 
-def _environment(slot: int, workers: int) -> dict[str, str]:
+def _environment(slot: int, workers: int, own_gpu: bool) -> dict[str, str]:
     found = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_threads() // workers))}
-    if count := torch.cuda.device_count():
+    if own_gpu and (count := torch.cuda.device_count()):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
         found["CUDA_VISIBLE_DEVICES"] = visible[slot % count]
     return found
 
 
 @contextmanager
-def _local(workers: int) -> Iterator[Spread]:
+def _local(workers: int, own_gpu: bool) -> Iterator[Spread]:
     def start(slot: int) -> Any:
         return loky.ProcessPoolExecutor(
-            1, initializer=_leave_with, initargs=(os.getpid(),), env=_environment(slot, workers)
+            1, initializer=_leave_with, initargs=(os.getpid(),), env=_environment(slot, workers, own_gpu)
         )
 
     def in_a_worker(work: Callable[..., Any], job: tuple) -> Any:
@@ -115,7 +115,7 @@ def _on_node(here: str, mark: str, work: Callable[..., Any], job: tuple) -> Any:
 
 
 @contextmanager
-def _ray(workers: int, mark: Path) -> Iterator[Spread]:
+def _ray(workers: int, mark: Path, own_gpu: bool) -> Iterator[Spread]:
     import ray
 
     if ours := not ray.is_initialized():
@@ -127,7 +127,7 @@ def _ray(workers: int, mark: Path) -> Iterator[Spread]:
                 "`ray start --head`, or name one in RAY_ADDRESS."
             ) from None
     cores = [int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    gpus = int(ray.cluster_resources().get("GPU", 0))
+    gpus = int(ray.cluster_resources().get("GPU", 0)) * own_gpu
     workers = workers or gpus or len(cores) or 1
     share = {"num_cpus": max(1, min([sum(cores) // workers, *cores])), "num_gpus": gpus and 1 / -(-workers // gpus)}
     remote, started = ray.remote(_on_node).options(**share, max_retries=0), []  # type: ignore[arg-type]
@@ -157,10 +157,11 @@ def check_backend(backend: str) -> None:
 
 
 @contextmanager
-def pool(workers: int, backend: str, mark: Path) -> Iterator[Spread | None]:
+def pool(workers: int, backend: str, mark: Path, device: str) -> Iterator[Spread | None]:
     "A function that does `work` with the arguments of each job, and returns when all are done."
-    if backend != "ray" and (workers := workers or torch.cuda.device_count()) < 2:
+    own_gpu = device in ("auto", "cuda")
+    if backend != "ray" and (workers := workers or torch.cuda.device_count() * own_gpu) < 2:
         yield None
         return
-    with _ray(workers, mark) if backend == "ray" else _local(workers) as spread:
+    with _ray(workers, mark, own_gpu) if backend == "ray" else _local(workers, own_gpu) as spread:
         yield lambda work, jobs: spread(partial(with_registered, registered(), work), jobs)

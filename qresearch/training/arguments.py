@@ -7,6 +7,7 @@ __all__ = ['step_counts', 'one_cycle', 'training_arguments']
 
 # %% ../../nbs/api/training/arguments.ipynb #b969d3c2
 import math
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 from transformers import TrainingArguments
 
 from ..config.parameters import TrainingParameters
+from ..config.process import process_count
 from ..models.hardware import Hardware
 from ..models.patches import forget_accelerator, import_bitsandbytes
 
@@ -45,6 +47,8 @@ def training_arguments(
     if "8bit" in config.optimizer:
         import_bitsandbytes()
     forget_accelerator()
+    if placed := hardware.kind != "cpu" and process_count() == 1:
+        os.environ["ACCELERATE_TORCH_DEVICE"] = hardware.device
     arguments = partial(
         TrainingArguments,
         output_dir=str(checkpoints),
@@ -62,7 +66,7 @@ def training_arguments(
         fp16=precision == "fp16",
         torch_compile=config.compile,
         use_cpu=hardware.device == "cpu",
-        dataloader_pin_memory=hardware.device == "cuda",
+        dataloader_pin_memory=hardware.kind == "cuda",
         logging_steps=min(max(1, steps // 60), 50),
         logging_nan_inf_filter=False,
         save_strategy="no",
@@ -71,4 +75,8 @@ def training_arguments(
         remove_unused_columns=False,
     )(**overrides)
     arguments._n_gpu = min(arguments.n_gpu, 1)
+    if placed and hardware.device != "cuda":  # The Trainer would take the first GPU.
+        vars(arguments)["_setup_devices"] = torch.device(hardware.device)
+        if hardware.kind == "cuda":
+            torch.cuda.set_device(hardware.device)
     return arguments

@@ -129,8 +129,8 @@ def fit(job: Job, validation: Examples, checkpoints: Path, events: Events | None
     dtypes = ", ".join(f"{count:,} {name}" for name, count in counts["parameters_by_dtype"].items())
     size = f"{counts['trainable_parameters']:,} parameters (the model has {dtypes})"
     say(f"Training {size}: {steps:,} steps, {network.path}, {precision}")
-    if job.hardware.device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
+    if job.hardware.kind == "cuda":
+        torch.cuda.reset_peak_memory_stats(job.hardware.device)
     with ExitStack() as stack:
         fresh_head = job.fresh_head and not job.head_start
         scaling = stack.enter_context(job.objective.training(job.model, job.train.targets, fresh_head))

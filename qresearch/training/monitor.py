@@ -44,8 +44,8 @@ class Progress(Plugin):
         self.peak_bytes = max(self.peak_bytes, used_memory(self.device))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self.device == "cuda":
-            torch.cuda.synchronize()
+        if self.device != "cpu":
+            torch.get_device_module(self.device).synchronize()
         self.seconds += time.perf_counter() - self._began
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:

@@ -21,14 +21,17 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..base import Backend, Operation, check_agreement, peak_of, stock_outputs
 from .export import onnx_model
 from .graph import stored_codes
-from .runtime import graph_network, onnxruntime, open_session
+from .runtime import graph_network, open_session
+from .standalone import write_script
 from ...config.files import GRAPH, atomic_write
 from ...models.hardware import Hardware, usable_threads
+from ...models.layers import head_of
 from ...models.loading import save_description
 from ...models.source import Source
 from ...models.tokens import Tokens
 from ...objectives.base import Objective
 from ...quantization.recipe import Recipe
+from ...serving.model import Runner, onnxruntime
 
 # %% ../../../nbs/api/backends/onnx/backend.ipynb #0801bfff
 _PROTOBUF_LIMIT = 2**31 - 2**27
@@ -48,6 +51,7 @@ def save_onnx(
             alone.enable_truncation(about["max_length"], direction=tokenizer.truncation_side)
             alone.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
             alone.save(str(draft / "tokenizer.json"), pretty=False)
+        write_script(draft, about.get("objective"), head_of(model))
 
 
 def check_float_graph(
@@ -57,8 +61,10 @@ def check_float_graph(
     beside.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside.parent) as scratch:
         save_onnx(folder := Path(scratch, "float"), model, {}, tokenizer, objective.about)
-        found = graph_network(folder, objective.head, usable_threads()).outputs(probe)
-    check_agreement("The ONNX graph", found, stock_outputs(objective, model, probe), "Use bnb8, nf4 or fp4.")
+        network = graph_network(Runner(folder / GRAPH, usable_threads()), objective.head)
+    for row in map(probe.select, np.arange(len(probe))[:, None]):  # Padding changes some stock models' answers.
+        expected = stock_outputs(objective, model, row)
+        check_agreement("The ONNX graph", network.outputs(row), expected, "Use bnb8, nf4 or fp4.")
 
 # %% ../../../nbs/api/backends/onnx/backend.ipynb #33438683
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity")
@@ -109,12 +115,13 @@ class OnnxBackend(Backend):
     def holds(source: Source) -> bool:
         return source.is_graph
 
-    def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool) -> None:
-        self.source, self.network = source, graph_network(Path(source.location), source.head, hardware.threads)
-        self.model = self.network.session
+    def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool, opened: Any) -> None:
+        self.source, self.file = source, Path(source.location, GRAPH)
+        runner = opened or Runner(self.file, hardware.threads)
+        self.model, self.network = runner.session, graph_network(runner, source.head)
 
     def weights(self) -> nn.Module:
-        return stored_codes(self.network.file, self.source.skeleton())
+        return stored_codes(self.file, self.source.skeleton())
 
     def activations(self, inputs: dict[str, np.ndarray]) -> tuple[int, int]:
-        return graph_activations(self.network.file, inputs)
+        return graph_activations(self.file, inputs)

@@ -22,11 +22,12 @@ from transformers import PreTrainedTokenizerBase
 
 from ...config.errors import InputError, suggestion
 from ...config.files import Result, atomic_write, read_json, write_json
+from ...data.inputs import listed_inputs
 from ...data.task import Task, texts_of
 from ...models.cache import cached_arrays
 from ...models.source import Source
 from ...models.tokens import ragged
-from ..base import Chart, Evidence, Examples, Predictions, listed_inputs
+from ..base import Chart, Evidence, Examples, Predictions
 from .reader import GraphAdapter, GraphReader, KnowledgeGraph, Query, prompt
 from .rows import graph_task
 from .transe import Vectors, rank_scores, read_vectors, require_pykeen, train_vectors

@@ -18,12 +18,13 @@ from transformers import PreTrainedTokenizerBase
 
 from ...config.errors import InputError
 from ...config.files import Result
+from ...data.inputs import checked_inputs
 from ...data.splits import sample_rows
 from ...data.task import Task, column
 from ...models.layers import is_causal
 from ...models.source import Source
 from ...models.tokens import Tokens
-from ..base import Evidence, Examples, Listing, Objective, Predictions, checked_inputs
+from ..base import Evidence, Examples, Listing, Objective, Predictions
 from .blocks import MaskedTokens, NextTokens, SentencePairs, block_lengths, corpus_ids
 from .corpus import corpus_task
 

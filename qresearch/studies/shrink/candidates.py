@@ -35,6 +35,7 @@ SPARSITIES = (0.9, 0.8, 0.6, 0.4)
 _STUDENT_ROWS = 64_000  # With the altered copies.
 _CALL_COST = 300_000  # What a row costs in any model, counted in weights.
 _INHERITED = ("defaults", "limit", "seed", "trust_remote_code", "max_steps", "calibration_rows", "report_to")
+_INHERITED += ("device",)
 _PACKAGINGS: tuple[dict[str, Any], ...] = (
     {"trim_vocabulary": True, "quantize": ("int8", "int4")},
     {"quantize": ("int8", "int4")},
