@@ -14,6 +14,7 @@ import papermill
 
 from qresearch.config.errors import suggestion
 from qresearch.config.files import write_text
+from qresearch.models.architectures import ARCHITECTURES
 from qresearch.report.page import Report, table, tag
 
 
@@ -51,7 +52,15 @@ REPORTS = {
         ],
     ),
     "benchmark": Entry(
-        "Training and prediction speed, against stock transformers, peft and ONNX Runtime", "benchmark", [{}]
+        "Training, QLoRA and scores, against stock transformers and peft", "benchmark", [{"training_only": True}]
+    ),
+    "serving": Entry(
+        "Prediction speed, against stock transformers, ONNX Runtime, OpenVINO and CTranslate2",
+        "benchmark",
+        [
+            {"prediction_only": True, "rounds": 7, "steps": 5, "graphs": ",".join(ARCHITECTURES)}
+            | dict.fromkeys(("decoder", "chat_tasks", "score_tasks"), "none")
+        ],
     ),
     "training": Entry(
         "Training speed alone, against the stock Trainer",

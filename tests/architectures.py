@@ -58,7 +58,7 @@ def row_for(name, folder):
         reason = re.sub(r" \(.*", "", str(error).replace(given["model"], "it")).removesuffix(". Use bnb8, nf4 or fp4.")
         if " as int8: " not in reason:
             return f"| {' | '.join(cells)} | Refused: {reason.split('. ')[0]} | | |"
-        experiment, graph = qr.Experiment(**given, quantize="bnb8"), f"Refused: {reason.partition(' as int8: ')[2]}"
+        experiment, graph = qr.Experiment(**given, quantize="none"), f"Refused: {reason.partition(' as int8: ')[2]}"
     run = experiment.measure()
     variants, sparse = run.result["variants"], qr.load(run, "sparse")
     assert not run.result["failed"], run.result["failed"]

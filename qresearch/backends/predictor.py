@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from numbers import Integral
 from pathlib import Path
@@ -141,7 +141,8 @@ class Predictor:
         from qresearch.models.hardware import limited_threads
         from qresearch.models.memory import borrowed
 
-        with self._turn, quiet(), limited_threads(self._threads), borrowed(self.source):
+        chatty = self.objective.head != "classifier" or self.source.is_adapter or self.source.is_quantized
+        with self._turn, quiet() if chatty else nullcontext(), limited_threads(self._threads), borrowed(self.source):
             yield
 
     def _serve(self, method: str, inputs: Any) -> Any:

@@ -22,16 +22,19 @@ from typing import Any
 import torch
 
 from ..backends.onnx.export import export_obstacle
-from .contender import CHAT_WORK, CONTENDERS, INT8_WORK, prepare_files
+from .contender import CHAT_WORK, CONTENDERS, DENSE_WORK, INT8_WORK, prepare_files
+from .graphs import race_graphs
 from .peers import stock_score
+from .runtimes import RUNTIMES
 from ..config.errors import InputError
 from ..config.files import digest, read_json, write_json
 from ..config.messages import quiet, say
 from ..config.parameters import BARE, DEFAULT_MODEL
 from ..config.settings import make_config
-from ..config.values import SWITCH, TEXT, several, whole_number
+from ..config.values import SWITCH, TEXT, choice, several, whole_number
 from ..data.assembly import LABEL_KINDS
-from ..models.hardware import DTYPES, Hardware, restoring_process
+from ..models.architectures import ARCHITECTURES
+from ..models.hardware import DTYPES, Hardware, restoring_process, usable_threads
 from ..models.kernels import onednn_product
 from ..models.layers import is_causal
 from ..models.tiny import TINY
@@ -76,14 +79,14 @@ def _listen(process: subprocess.Popen) -> dict[str, Any]:
     raise RuntimeError(f"A contender stopped with code {process.wait()}; its error is above.")
 
 
-def race(plan: Plan, work: str, rounds: int, steps: int, folder: str) -> dict[str, dict[str, Any]]:
+def race(plan: Plan, work: str, names: list[str], rounds: int, steps: int, folder: str) -> dict[str, dict[str, Any]]:
     "For each contender its `speeds` in rows a second, `peak_bytes` and `flops_per_row`."
     start = (
         "import logging, sys; logging.getLogger('qresearch').setLevel('WARNING'); "
         "from qresearch.benchmarks.contender import contend; contend(sys.argv[1])"
     )
     with ExitStack() as stack:
-        processes, speeds = {}, {name: list[float]() for name in CONTENDERS[work]}
+        processes, speeds = {}, {name: list[float]() for name in names}
         for name in speeds:
             job = {"config": plan.config.to_dict(), "work": work, "name": name, "rounds": rounds + 1, "steps": steps}
             command = [sys.executable, "-c", start, json.dumps(job | {"folder": folder})]
@@ -116,6 +119,8 @@ _SETTINGS: dict[str, tuple[Any, Any]] = {
     "chat_tasks": ("gsm8k", several(TEXT)),
     "chat_model": (GENERATIVE_MODEL, TEXT),
     "training_only": (False, SWITCH),
+    "prediction_only": (False, SWITCH),
+    "graphs": ((), several(choice(*ARCHITECTURES))),
     "rounds": (5, whole_number(1)),
     "steps": (3, whole_number(1)),
     "score_tasks": ("rte,mrpc", several(TEXT)),
@@ -137,29 +142,26 @@ def _plan(parameters: dict[str, Any], **more: Any) -> Plan:
     return make_plan(replace(config, out=None), task)
 
 
-def _prepare_races(plan: Plan, folder: Path, training_only: bool) -> list[str]:
-    "Make in `folder` the files for the races that `plan` can enter, and name those races."
-    if isinstance(plan.objective, Chat):
-        return [CHAT_WORK]
-    if training_only:
-        return ["training"]
-    skeleton = plan.source.skeleton()
-    with_int8 = not is_causal(skeleton) and not export_obstacle(
-        skeleton, True
-    )  # The peer cannot trace a decoder's cache.
-    prepare_files(plan, folder, with_int8)
-    return ["training", "prediction", *(INT8_WORK if with_int8 else ())]
+def _prepare_races(plan: Plan, folder: Path, only: str | None) -> dict[str, list[str]]:
+    "Make in `folder` the files for the races that `plan` can enter, and name their contenders."
+    works, runtimes = [CHAT_WORK] if isinstance(plan.objective, Chat) else ["training"] * (only != "prediction"), []
+    if only != "training" and CHAT_WORK not in works:
+        skeleton = plan.source.skeleton()  # The peers cannot trace a decoder's cache.
+        runtimes = prepare_files(plan, folder, not is_causal(skeleton) and not export_obstacle(skeleton, True))
+        works += [*DENSE_WORK, *(INT8_WORK if runtimes else ())]
+    return {work: [name for name in CONTENDERS[work] if name in runtimes or name not in RUNTIMES] for work in works}
 
 
 def _races(plan: Plan, settings: dict[str, Any]) -> list[dict[str, Any]]:
     found = []
     with tempfile.TemporaryDirectory() as folder:
-        for work in _prepare_races(plan, Path(folder), settings["training_only"]):
+        only = next((work for work in ("training", "prediction") if settings[f"{work}_only"]), None)
+        for work, names in _prepare_races(plan, Path(folder), only).items():
             say(f"Timing {work} of {plan.config.model} on {plan.task.name}")
             precision = "fp32" if "prediction" in work else plan.hardware.precision(plan.config.precision)
             about: dict[str, Any] = {"work": work, "task": plan.task.name, "model": Path(plan.source.location).name}
             about |= {"precision": precision, "ceiling": matmul_ceiling(plan.hardware, precision)}
-            found.append(about | {"contenders": race(plan, work, settings["rounds"], settings["steps"], folder)})
+            found.append(about | {"contenders": race(plan, work, names, settings["rounds"], settings["steps"], folder)})
     return found
 
 
@@ -186,6 +188,7 @@ def benchmark(**parameters: Any) -> Report:
         ]
         races = [found for plan in timed for found in _races(plan, settings)]
         races.sort(key=lambda found: list(CONTENDERS).index(found["work"]))
+        graphs = race_graphs(settings["graphs"], usable_threads(), settings["rounds"], 40 * settings["steps"])
         scores = [
             {
                 "task": plans[0].task.name,
@@ -197,6 +200,12 @@ def benchmark(**parameters: Any) -> Report:
             for plans in scored
         ]
     result = write_analysis(
-        out / "benchmark.json", call, parameters.get("device"), settings=settings, races=races, scores=scores
+        out / "benchmark.json",
+        call,
+        parameters.get("device"),
+        settings=settings,
+        races=races,
+        graphs=graphs,
+        scores=scores,
     )
     return benchmark_report(result, out / "benchmark.html")

@@ -195,6 +195,12 @@ def packed_attention(
     "Attend within each sequence of `[1, heads, tokens, width]` states."
     if stop_at_keys:
         raise KeysAndValues(key, value)
+    if len(layout.lengths) == 1 and not (
+        layout.filler or dropout or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+    ):
+        options = {"is_causal": layout.causal and context is None, "enable_gqa": key.shape[1] != query.shape[1]}
+        mixed = nn.functional.scaled_dot_product_attention(query, *(context or (key, value)), scale=scaling, **options)
+        return mixed.transpose(1, 2).contiguous(), None
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, *(context or (key, value))))
     if context is None and _has_varlen_kernel(value, dropout):
         return _varlen(query, key, value, layout, scaling)[None], None

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HEADS', 'Head', 'head_among', 'start_new_tokens', 'unwrap', 'head_of', 'architecture_of', 'is_causal', 'blocks',
-           'head_names', 'linear_layers', 'matrix', 'output_layer', 'with_lookup', 'watching_inputs']
+           'head_names', 'linear_layers', 'matrix', 'output_layer', 'with_lookup', 'evaluating', 'watching_inputs']
 
 # %% ../../nbs/api/models/layers.ipynb #6d7efe2e
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ..config.process import replaced
 from .architectures import ARCHITECTURES, Architecture
 
 # %% ../../nbs/api/models/layers.ipynb #0b3c43c1
@@ -143,6 +144,15 @@ def with_lookup(layer: nn.Module, rows_of: Callable[[Tensor], Tensor], *inputs: 
     "What an embedding layer gives if its rows come from `rows_of`. A subclass may shift the ids, or scale the rows."
     with _Lookup(rows_of):
         return type(layer).forward(layer, *inputs, **options)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    "Without dropout within the block, and afterwards each module's mode as it was."
+    with ExitStack() as stack:
+        for module in [module for module in model.modules() if module.training]:
+            stack.enter_context(replaced(module, "training", False))
+        yield
 
 
 @contextmanager

@@ -7,7 +7,7 @@ __all__ = ['LOGITS_AT_ONCE', 'can_pack', 'Network', 'Classifier', 'SpanFinder', 
 
 # %% ../../nbs/api/models/networks.ipynb #7089713c
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ from ..config.errors import InputError
 from ..config.process import replaced
 from .architectures import ARCHITECTURES, first_position
 from .attention import KeysAndValues, Layout, filler_for, packed_attention
-from .kernels import fast_kernels
-from .layers import blocks, head_of, unwrap
+from .kernels import fast_kernels, lone_kernels
+from .layers import blocks, evaluating, head_of, unwrap
 from .patches import using_attention
 from .tokens import MODEL_FIELDS, Tokens
 from ..serving.spans import RULED_OUT
@@ -78,6 +78,7 @@ class Network(nn.Module):
     def __init__(self, model: nn.Module, packing: bool = True, matmul: str | None = "default") -> None:
         super().__init__()
         self.model, self.matmul = model, matmul
+        self._quantized = bool(getattr(unwrap(model).config, "quantization_config", None))
         spread = getattr(unwrap(model), "hf_device_map", None) or {}
         if len(set(spread.values())) > 1:  # The Trainer leaves a model with this attribute where it is.
             self.hf_device_map = spread
@@ -93,12 +94,14 @@ class Network(nn.Module):
         return next(self.parameters()).device
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        "Lend the model our attention and kernels; it is stock again afterwards."
+    def running(self, lone: int = 0) -> Iterator[None]:
+        "Lend the model our attention and kernels; it is stock again afterwards. `lone` is a single row's length."
         with ExitStack() as stack:
             if not self._running:
                 stack.enter_context(replaced(self, "_running", True))
-                if self.matmul:
+                if self.matmul and lone:
+                    stack.enter_context(lone_kernels(self.model, self.matmul, lone))
+                elif self.matmul:
                     stack.enter_context(fast_kernels(self.model, self.matmul))
                 if self.packed:
                     self._lend_attention(stack)
@@ -119,18 +122,18 @@ class Network(nn.Module):
     @torch.no_grad()
     def outputs(self, tokens: Tokens) -> np.ndarray:
         "The outputs of all the rows, in their order. Short batches keep a CPU's activations in its cache."
-        found, was_training = self.blank(tokens), self.training
+        found = self.blank(tokens)
         table = getattr(unwrap(self.model).get_input_embeddings(), "num_embeddings", np.inf)
         if len(tokens) and (highest := tokens.fields["input_ids"].max()) >= table:
             raise InputError(
                 f"The tokenizer gives the token {highest}, but the model has embeddings for only {table}. Fine-tune it "
                 "with qr.run, which adds the rows."
             )
-        with self.eval().running():
-            for rows in tokens.sorted_batches(768 if self.device.type == "cpu" else 16384):
-                batch = self(**tokens.batch(rows, self.device)).cpu().numpy()
+        lone, device = int(tokens.lengths[0]) if len(tokens) == 1 and not self._quantized else 0, self.device
+        with evaluating(self), self.running(lone), torch.inference_mode() if lone and self.packed else nullcontext():
+            for rows in tokens.sorted_batches(768 if device.type == "cpu" else 16384):
+                batch = self(**tokens.batch(rows, device)).cpu().numpy()
                 found[rows, : batch.shape[1]] = batch
-        self.train(was_training)
         return found
 
     @torch.compiler.disable  # Its shapes come from the values of `lengths`.

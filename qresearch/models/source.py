@@ -83,6 +83,10 @@ class Source:
         return self.folder is not None and weight_files(self.folder)[0].name == GRAPH
 
     @property
+    def is_quantized(self) -> bool:
+        return bool(getattr(self.config, "quantization_config", None))
+
+    @property
     def is_adapter(self) -> bool:
         return "base" in self.saved
 

@@ -24,7 +24,7 @@ from ..config.messages import say
 from ..config.parameters import QuantizingParameters
 from ..config.process import replaced
 from ..models.embbert import CausalConvolution
-from ..models.layers import architecture_of, blocks, matrix, output_layer, with_lookup
+from ..models.layers import head_of, matrix, output_layer, watching_inputs, with_lookup
 from ..models.networks import network_for
 from ..models.tokens import Tokens
 from ..objectives.base import Objective
@@ -36,14 +36,19 @@ from ..sparsity.masks import Masks, inherited_masks, prunable
 # %% ../../nbs/api/quantization/recipe.ipynb #c45f9f35
 @dataclass(frozen=True)
 class Scheme:
-    """`inputs` is for an 8-bit product. `scales` fixes a 4-bit grid, which otherwise follows the weights. The input
-    dimensions in `exact` are multiplied apart, as floats."""
+    """`inputs` is for an 8-bit product, which 4-bit weights also get if they are `widened`. `scales` fixes a 4-bit
+    grid, which otherwise follows the weights. The input dimensions in `exact` are multiplied apart, as floats."""
 
     bits: int
     group: int = 0
     inputs: InputGrid = field(default_factory=InputGrid)
     scales: Tensor | None = None
     exact: tuple[int, ...] = ()
+    widened: bool = False
+
+    @property
+    def takes_bytes(self) -> bool:
+        return self.bits == 8 or self.widened
 
     def others(self, weight: Tensor) -> Tensor:
         "One for each input dimension of `weight` that is rounded, and zero for the exact ones."
@@ -53,6 +58,11 @@ class Scheme:
         if self.bits == 4:
             return round_int4(weight, self.group, self.scales)
         return round_int8(self.inputs.compensated(weight))
+
+    def multiplied(self, weight: Tensor) -> Rounded:
+        "As the product has it."
+        rounded = self.round(weight)
+        return round_int8(self.inputs.compensated(rounded.values())) if self.widened else rounded
 
 
 Recipe = dict[str, Scheme]
@@ -89,8 +99,8 @@ def _product(layer: nn.Linear, scheme: Scheme, inputs: Tensor) -> Tensor:
     if exact := list(scheme.exact):
         rounded = _product(layer, replace(scheme, exact=()), inputs * scheme.others(matrix(layer)))
         return rounded + nn.functional.linear(inputs[..., exact], matrix(layer)[:, exact])
-    weight = _through(scheme.inputs.compensated(matrix(layer)), scheme.round(matrix(layer).detach()).values())
-    if scheme.bits == 8:
+    weight = _through(scheme.inputs.compensated(matrix(layer)), scheme.multiplied(matrix(layer).detach()).values())
+    if scheme.takes_bytes:
         inputs = scheme.inputs.smoothed(inputs)
         inputs = _through(inputs, scheme.inputs.rounded(inputs.detach()))
     return nn.functional.linear(inputs, weight, layer.bias)
@@ -108,29 +118,37 @@ def simulated(model: nn.Module, recipe: Recipe) -> Iterator[None]:
         yield
 
 # %% ../../nbs/api/quantization/recipe.ipynb #0bfb2c25
-def _sharing_inputs(model: PreTrainedModel) -> list[list[str]]:
-    if not (architecture := architecture_of(model)):
-        return [[name] for name in prunable(model)]
-    names = {layer: name for name, layer in model.named_modules()}
-    return [
-        [names[block.get_submodule(path)] for path in paths]
-        for block in blocks(model)
-        for unit in (architecture.heads, architecture.neurons)
-        for paths in (unit.makers, (unit.reader,))
-    ]
+@torch.no_grad()
+def _sharing_inputs(model: PreTrainedModel, tokens: Tokens) -> list[list[str]]:
+    "The blocks' layers, with those together that are given one tensor."
+    layers, sites, given = prunable(model), dict[str, list[str]](), list[tuple[str, Tensor]]()
+
+    def note(name: str, states: Tensor) -> None:
+        if name not in sites:
+            sites[name] = next((sites[other] for other, seen in given if seen is states), [])
+            sites[name].append(name)
+            given.append((name, states))
+
+    with watching_inputs(layers, note):
+        network_for(model, packing=False).outputs(tokens.select(np.array([tokens.lengths.argmin()])))
+    return [names for name, names in sites.items() if name == names[0]]
 
 
 @torch.no_grad()
 def with_input_grids(model: PreTrainedModel, recipe: Recipe, tokens: Tokens, scales: str, smooth: bool) -> Recipe:
     "`recipe`, with a grid chosen for the inputs of each 8-bit layer of the blocks."
-    sites = [[name for name in names if name in recipe and recipe[name].bits == 8] for names in _sharing_inputs(model)]
+    sites = [
+        [name for name in names if name in recipe and recipe[name].takes_bytes]
+        for names in _sharing_inputs(model, tokens)
+    ]
     # The keys' layer stands for its site: the last block asks for few queries, but for every key.
     watched = {names[-1]: names for names in sites if names}
     chosen = dict(recipe)
     if watched:
         for last, seen in observe(model, {name: model.get_submodule(name) for name in watched}, tokens).items():
             weight = torch.cat([matrix(model.get_submodule(name)) for name in watched[last]])
-            chosen |= dict.fromkeys(watched[last], Scheme(8, inputs=choose_grid(seen, weight, scales, smooth)[0]))
+            grid = choose_grid(seen, weight, scales, smooth)[0]
+            chosen |= {name: replace(recipe[name], inputs=grid) for name in watched[last]}
     return chosen
 
 # %% ../../nbs/api/quantization/recipe.ipynb #18fc5941
@@ -177,7 +195,7 @@ def sensitivities(model: PreTrainedModel, recipe: Recipe, tokens: Tokens, object
 def with_more_bits(recipe: Recipe, names: list[str]) -> Recipe:
     "`recipe` with the layers `names` one step up: from 4 bits to 8, from 8 to fp32."
     return {
-        name: Scheme(8) if name in names else scheme
+        name: Scheme(8, inputs=scheme.inputs) if name in names else scheme
         for name, scheme in recipe.items()
         if name not in names or scheme.bits == 4
     }
@@ -215,6 +233,8 @@ def choose_recipe(
 ) -> tuple[Recipe, dict[str, Any]]:
     "The recipe, and what it does to each large layer. `rows` gives the calibration rows, or at most so many of them."
     recipe, kept, measured = plain_recipe(model, bits, config.group_size), inherited_masks(model), {}
+    if bits == 4 and head_of(model) != "causal" and not getattr(model.config, "tiny", None):
+        recipe |= {name: replace(recipe[name], widened=True) for name in prunable(model)}
     if rows:
         recipe = with_input_grids(model, recipe, rows(), config.input_scales, config.smoothing)
         recipe = with_exact_outliers(model, recipe, rows(_OUTLIER_ROWS))
@@ -222,11 +242,10 @@ def choose_recipe(
         say("Measuring each layer's sensitivity")
         measured = sensitivities(model, recipe, rows(_SENSITIVITY_ROWS), objective)
         recipe = with_more_bits(recipe, list(measured)[: config.keep_sensitive])
-    if rows and bits == 4:
-        recipe = with_input_grids(
-            model, recipe, rows(), config.input_scales, config.smoothing
-        )  # For the spared layers.
-        recipe = with_gptq(model, recipe, rows(), kept) if config.rounding == "gptq" else recipe
+    if rows and bits == 4 and config.keep_sensitive:  # For the spared layers.
+        recipe = with_input_grids(model, recipe, rows(), config.input_scales, config.smoothing)
+    if rows and bits == 4 and config.rounding == "gptq":
+        recipe = with_gptq(model, recipe, rows(), kept)
     return recipe, {
         name: _described(recipe.get(name), layer is model.get_input_embeddings()) | {"sensitivity": measured.get(name)}
         for name, layer in prunable(model, embeddings=True).items()

@@ -40,21 +40,22 @@ def _title(race: Result) -> str:
     return f"{race['work']}, {race['task']}, {race['model']}"
 
 
+def _against_fastest(race: Result) -> float:
+    return min(float(np.median(ratios(race, peer))) for peer in _peers(race) if not peer.startswith("our "))
+
+
 def _answer(races: list[Result]) -> Html:
-    def reach(work: str, peer: str) -> str:
-        medians = [float(np.median(ratios(race, peer))) for race in races if race["work"] == work]
+    def reach(work: str) -> str:
+        medians = [_against_fastest(race) for race in races if race["work"] == work]
         return " to ".join(dict.fromkeys([times(min(medians)), times(max(medians))]))
 
     def row(race: Result, peer: str) -> list[str]:
         ours, theirs = (race["contenders"][name]["peak_bytes"] for name in ("qresearch", peer))
         return [_title(race), peer, median_and_range(ratios(race, peer), times), times(ours / theirs)]
 
+    works = dict.fromkeys(race["work"] for race in races)
     rows = [row(race, peer) for race in races for peer in _peers(race)]
-    against = {
-        race["work"]: " and ".join(f"{reach(race['work'], peer)} that of “{peer}”" for peer in _peers(race))
-        for race in races
-    }
-    verdict = " ".join(f"In {work}, our speed is {found}." for work, found in against.items())
+    verdict = " ".join(f"In {work}, our speed is {reach(work)} that of the fastest peer." for work in works)
     return join([headline(verdict), table(["work", "against", "our speed: median (range)", "our peak memory"], rows)])
 
 # %% ../../nbs/api/report/benchmark.ipynb #9bd4e100
@@ -119,6 +120,15 @@ def _scores(scores: list[dict[str, Any]]) -> Html:
     return join([tag("p", " ".join([same, *sentences])), table(header, rows)]) if rows else Html()
 
 
+def _graphs(graphs: Result) -> Html:
+    rows = [
+        [name, *(median_and_range(np.divide(it["hand-written"], it["traced"]), times) for it in works.values())]
+        for name, works in graphs.items()
+    ]
+    lead = "The speed of our hand-written int8 graph over that of the traced one, at MiniLM's size with random weights."
+    return join([tag("p", lead), table(["architecture", "many rows", "one row"], rows)]) if rows else Html()
+
+
 def benchmark_report(result: dict[str, Any], path: Path) -> Report:
     settings = result["settings"]
     method = (
@@ -127,8 +137,11 @@ def benchmark_report(result: dict[str, Any], path: Path) -> Report:
         f"one round to warm up, then {settings['rounds']}. "
         f"A training round is {settings['steps']} optimizer steps on rows typical of the training set; "
         f"a prediction round is up to {80 * settings['steps']} reported rows, tokenization included, "
-        "or a quarter of those, one call for each. quantize_dynamic is ONNX Runtime's, with its defaults, on the "
-        "traced stock model; it gets batches of 8, sorted by length. The padded Trainer pads to 128 in fp32. The "
+        "or a quarter of those, one call for each. "
+        "The other runtimes get the same weights, the tokenizer without transformers, "
+        "batches of about 256 tokens sorted by length, and for many rows a batch on each core. ONNX Runtime has its "
+        "transformer optimizer and quantize_dynamic, and OpenVINO's int8 is NNCF's, calibrated on 300 training rows. A "
+        "runtime that is not installed is left out. The padded Trainer pads to 128 in fp32. The "
         "Trainer at its best groups by length and trains at our precision; so does the Trainer with peft, on a 4-bit "
         "base, and like us without gradient checkpointing. All use fused AdamW. Peak memory is the "
         "whole process's, libraries included. The ceiling is the machine's best rate on one large matrix product."
@@ -136,7 +149,8 @@ def benchmark_report(result: dict[str, Any], path: Path) -> Report:
     sections = {
         "answer": _answer(result["races"]) if result["races"] else Html(),
         "speed": section("Speed and memory", _details(result["races"]) if result["races"] else Html()),
+        "graphs": section("Hand-written graphs", _graphs(result.get("graphs", {}))),
         "scores": section("The same scores", _scores(result["scores"])),
         "repeat": section("Method", tag("p", method), how_to_repeat(f"{result['call']}.save()", result["environment"])),
     }
-    return Report("qresearch beside stock transformers", sections, path)
+    return Report("qresearch beside its peers", sections, path)

@@ -109,7 +109,7 @@ def check_combination(config: Config, hardware: Hardware) -> None:
 
 # %% ../../nbs/api/runs/checks.ipynb #1ca78e82
 def checked_skeleton(source: Source, config: Config) -> PreTrainedModel:
-    if source.is_graph or (getattr(source.config, "quantization_config", None) and not source.is_adapter):
+    if source.is_graph or (source.is_quantized and not source.is_adapter):
         raise InputError(
             f"{source.location} is already quantized. Name the run, or the float model that it was made from."
         )

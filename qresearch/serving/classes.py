@@ -19,7 +19,10 @@ class Scorer(Model):
 
     def outputs(self, inputs: list) -> np.ndarray:
         "A row of logits for each input."
-        rows = self.tokenizer.encode_batch_fast(inputs)
+        if len(inputs) == 1:  # A batch would be handed to other threads.
+            rows = [self.tokenizer.encode(*(inputs if isinstance(inputs[0], str) else inputs[0]))]
+        else:
+            rows = self.tokenizer.encode_batch_fast(inputs)
         ids, types = [row.ids or [self.special_id("eos") or 0] for row in rows], [row.type_ids or [0] for row in rows]
         for tokens, segments in zip(ids, types, strict=True):
             while len(tokens) > 1 and tokens[-1] == self.about.get("skipped_id"):
@@ -39,7 +42,7 @@ def ranked_labels(logits: np.ndarray, labels: list[str], count: int) -> list[lis
     "For each row its `count` likeliest labels, with their probabilities."
     chances = np.exp(logits.astype(float) - logits.max(1, keepdims=True))
     best = np.argsort(-logits, axis=1, kind="stable")[:, :count] if count > 1 else logits.argmax(1)[:, None]
-    chances = np.take_along_axis(chances, best, 1) / chances.sum(1, keepdims=True)
+    chances = chances[np.arange(len(best))[:, None], best] / chances.sum(1, keepdims=True)
     rows = zip(best.tolist(), chances.tolist(), strict=True)
     return [[(labels[index], round(chance, 6)) for index, chance in zip(*row, strict=True)] for row in rows]
 

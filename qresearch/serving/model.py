@@ -30,15 +30,15 @@ def start_session(graph: Path | bytes, threads: int, **more: Any) -> Any:
     options = onnxruntime().SessionOptions()
     for name, value in {"intra_op_num_threads": threads, "log_severity_level": 3, **more}.items():
         setattr(options, name, value)
-    # Threads that go on spinning after a call would take the cores from whatever runs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Threads that spin for long after a call would take the cores from whatever runs next.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "500")
     return onnxruntime().InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 # %% ../../nbs/api/serving/model.ipynb #6023f68f
 class Runner:
     "Token ids in, logits out. With `threads=0`, ONNX Runtime chooses."
 
-    def __init__(self, file: Path, threads: int = 0) -> None:
+    def __init__(self, file: Path | bytes, threads: int = 0) -> None:
         self.file, self.threads, self.session = file, threads, start_session(file, threads)
         self.inputs = [found.name for found in self.session.get_inputs()]
 

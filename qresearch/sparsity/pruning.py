@@ -18,9 +18,9 @@ from ..config.messages import quiet, say
 from ..config.parameters import PruningParameters, parse_value
 from ..models.adapters import applied_weight
 from ..models.hardware import restoring_process
-from ..models.layers import unwrap
+from ..models.layers import evaluating, unwrap
 from ..models.loading import require_head
-from ..models.memory import bare_model, borrowed, describe_model, evaluating, named_by
+from ..models.memory import bare_model, borrowed, describe_model, named_by
 from ..objectives.table import OBJECTIVES, objective_of, objective_on
 from .calibration import Calibration, as_task, calibration_from, call_own
 from .census import count_weights

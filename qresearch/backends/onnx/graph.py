@@ -49,7 +49,9 @@ class Graph:
         self.nodes: list[onnx.NodeProto] = []
         self.stored: dict[str, TensorProto] = {}
         self.absent: dict[str, onnx.ValueInfoProto] = {}
+        self.smoothed: set[str] = set()  # The values that their makers have smoothed.
         self._codes: dict[str, str] = {}
+        self._wide: dict[str, tuple[str, str]] = {}
         self._bytes: dict[tuple[str, InputGrid], tuple[str, str | None]] = {}
 
     def nodes_for(self, outputs: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]:
@@ -117,7 +119,7 @@ class Graph:
     def lookup(self, layer: Any, ids: str | list[int]) -> str:
         if (found := self._rounded(layer)) is None:
             return self.node("Gather", self.parameter(layer, "weight"), ids)
-        (scheme, codes, scales), width = found, layer.weight.shape[1]
+        (scheme, codes, scales), width = found, matrix(layer).shape[1]
         if scheme.bits == 8:
             rows = self.node("Cast", self.node("Gather", codes, ids), to=TensorProto.FLOAT)
             return self.node("Mul", rows, self.node("Gather", scales, ids))
@@ -125,45 +127,73 @@ class Graph:
         rows = self.node("ms.GatherBlockQuantized", packed, ids, scales, bits=4, block_size=group)
         return self.node("Slice", rows, [0], [width], [-1]) if width % group else rows
 
-    def _as_bytes(self, states: str, grid: InputGrid) -> tuple[str, str | None]:
+    def _as_bytes(self, states: str, grid: InputGrid, width: int) -> tuple[str, str | None]:
         "`states` on `grid`, and the tokens' own scales if it has no fixed one."
         if (key := (states, grid)) not in self._bytes:
-            if grid.smoothing is not None:
+            if grid.smoothing is not None and states not in self.smoothed:
                 states = self.node("Mul", states, 1 / grid.smoothing)
-            own = None
-            if grid.scale is None:
-                reach = self.node("Max", self.node("ReduceMax", self.node("Abs", states), [-1]), 1e-10)
-                own = self.node("Div", reach, 127.0)
-                states = self.node("Mul", states, self.node("Reciprocal", own))
-            self._bytes[key] = self.node("QuantizeLinear", states, grid.scale or 1.0, np.uint8(grid.zero)), own
+            if grid.scale:
+                self._bytes[key] = self.node("QuantizeLinear", states, grid.scale, np.uint8(grid.zero)), None
+            else:
+                reach = [self.node("ReduceMax", states, [-1])]
+                reach += [] if grid.least else [self.node("Neg", self.node("ReduceMin", states, [-1]))]
+                steps = 255.0 - grid.zero
+                own = self.node("Div", self.node("Max", *reach, (grid.least or 1e-12) * steps), steps)
+                zero = numpy_helper.from_array(np.array([grid.zero], np.uint8))
+                zeros = self.node("ConstantOfShape", self.node("Shape", own), value=zero)
+                self._bytes[key] = self.node("QuantizeLinear", states, own, zeros, axis=-1, block_size=width), own
         return self._bytes[key]
 
-    def product(self, layer: nn.Module, states: str) -> str:
+    def _widened(self, layer: Any, scheme: Scheme, packed: str, scales: str) -> tuple[str, str]:
+        "The 8-bit codes and scales for 4-bit weights. ONNX Runtime computes these plain nodes once, on loading."
+        name, weight, node = self.names[layer.weight].removesuffix(".weight"), matrix(layer).detach(), self.node
+        if name not in self._wide:
+            pairs = self.store("nibbles", unpack_nibbles(torch.arange(256)[:, None], 2).float())
+            group, (outputs, inputs) = group_for(weight.shape[1], scheme.group), weight.shape
+            codes = node("Gather", pairs, node("Cast", node("Reshape", packed, [outputs, -1]), to=TensorProto.INT32))
+            if (smoothing := scheme.inputs.smoothing) is not None:
+                codes = node("Mul", codes, nn.functional.pad(smoothing, (0, -inputs % group)).view(-1, 2))
+            rows = self.store(f"{name}.row_scales", scheme.multiplied(weight).scales.clamp_min(1e-30))
+            steps = node("Expand", node("Unsqueeze", node("Div", rows, scales), [2]), [1, 1, 2])
+            wide = node("QuantizeLinear", codes, steps, axis=1, block_size=group // 2, output_dtype=TensorProto.INT8)
+            self._wide[name] = node("Slice", node("Reshape", wide, [outputs, -1]), [0], [inputs], [1]), rows
+        return self._wide[name]
+
+    def product(self, layer: nn.Module, states: str, divisors: Tensor | None = None) -> str:
         if layer not in self.schemes or not (exact := list(self.schemes[layer].exact)):
-            return self._product(layer, states)
+            return self._product(layer, states, divisors)
         rounded = self._product(layer, self.node("Mul", states, self.schemes[layer].others(matrix(layer))))
         apart = self.node("MatMul", self.node("Gather", states, exact, axis=-1), matrix(layer)[:, exact].t())
         return self.node("Add", rounded, apart)
 
-    def _product(self, layer: nn.Module, states: str) -> str:
+    def _product(self, layer: nn.Module, states: str, divisors: Tensor | None = None) -> str:
         bias, (outputs, inputs) = self.parameter(layer, "bias"), matrix(layer).shape
         if (found := self._rounded(layer)) is None:
             stored = self.parameter(layer, "weight")
             states = self.node(
                 "MatMul", states, stored if isinstance(layer, Conv1D) else self.node("Transpose", stored)
             )
-        elif found[0].bits == 4:
+        elif not (scheme := found[0]).takes_bytes:
             # Level 4 multiplies in integers, with the inputs rounded to 8 bits for each token and group.
-            options = {"bits": 4, "block_size": group_for(inputs, found[0].group), "accuracy_level": 4}
+            options = {"bits": 4, "block_size": group_for(inputs, scheme.group), "accuracy_level": 4}
             return self.node("ms.MatMulNBits", states, *found[1:], "", "", bias, N=outputs, K=inputs, **options)
         else:
-            grid, codes, scales = found[0].inputs, self.node("Transpose", found[1]), self.node("Squeeze", found[2], [1])
-            rounded, own = self._as_bytes(states, grid)
+            codes, scales = self._widened(layer, *found) if scheme.widened else found[1:]
+            grid, codes, scales = scheme.inputs, self.node("Transpose", codes), self.node("Squeeze", scales, [1])
+            if divisors is not None:
+                scales, bias = self.node("Div", scales, divisors), bias and self.node("Div", bias, divisors)
+            rounded, own = self._as_bytes(states, grid, inputs)
             operands = rounded, codes, grid.scale or 1.0, scales, np.uint8(grid.zero)
             if own is None:
                 return self.node("ms.MatMulIntegerToFloat", *operands, "", bias)
             states = self.node("Mul", self.node("ms.MatMulIntegerToFloat", *operands), own)
         return self.node("Add", states, bias) if bias else states
+
+    def smoothing_of(self, reader: nn.Module, maker: nn.Module) -> Tensor | None:
+        "That of `reader`, if `maker` can divide its outputs by it for nothing."
+        schemes = [self.schemes.get(layer) for layer in (reader, maker)]
+        fits = matrix(reader).shape[1] == len(matrix(maker)) and all(it and it.takes_bytes for it in schemes)
+        return self.schemes[reader].inputs.smoothing if fits else None
 
     def finished(self, inputs: list[onnx.ValueInfoProto], outputs: dict[str, onnx.ValueInfoProto]) -> onnx.ModelProto:
         "`outputs` describes the values that the model gives."

@@ -111,7 +111,10 @@ def _export(model: PreTrainedModel, segment_ids: bool) -> onnx.ModelProto:
         optimize=False,
         verbose=False,
     )
-    assert program is not None
+    assert program is not None and program.exported_program is not None
+    longest = min(getattr(model.config, "max_position_embeddings", None) or 512, 512) - 2  # Some count from 2.
+    if any(bounds.upper < longest for bounds in program.exported_program.range_constraints.values()):
+        raise ValueError("its code takes another course for longer rows")
     return program.model_proto
 
 # %% ../../../nbs/api/backends/onnx/tracing.ipynb #be0dc178

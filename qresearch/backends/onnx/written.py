@@ -106,11 +106,11 @@ class _Writer:
         width = 2 * len(self.part("rotary_emb").inv_freq)
         return self.node("RotaryEmbedding", values, *self.waves, positions, num_heads=heads, rotary_embedding_dim=width)
 
-    def projected(self, makers: list[nn.Module], states: str, last: bool) -> list[str]:
-        "Queries, keys and values."
+    def projected(self, makers: list[nn.Module], states: str, last: bool, divisors: Any) -> list[str]:
+        "Queries, keys and values; the last over their `divisors`."
         if len(makers) == 3:
-            inputs = [self.at_classified(states) if last else states, states, states]
-            return [self.graph.product(layer, given) for layer, given in zip(makers, inputs, strict=True)]
+            query = self.graph.product(makers[0], self.at_classified(states) if last else states)
+            return [query, self.graph.product(makers[1], states), self.graph.product(makers[2], states, divisors)]
         fused = self.graph.product(makers[0], states)
         if self.paths.fused_by_head:
             fused = self.node("Reshape", fused, [0, 0, -1, 3 * self.head_width])
@@ -123,14 +123,17 @@ class _Writer:
         makers, reader = [block.get_submodule(path) for path in unit.makers], block.get_submodule(unit.reader)
         heads = matrix(reader).shape[1] // self.head_width
         shared = matrix(makers[1]).shape[0] // self.head_width if len(makers) == 3 else heads
-        query, key, value = self.projected(makers, states, last)
+        divisors = self.graph.smoothing_of(reader, makers[2]) if len(makers) == 3 and self.head != "causal" else None
+        query, key, value = self.projected(makers, states, last, divisors)
         if not self.paths.positions:
             query = self.rotated(query, self.at_classified(self.positions) if last else self.positions, heads)
             key = self.rotated(key, self.positions, shared)
         scale = block.get_submodule(unit.makers[0].rpartition(".")[0]).scaling
         bias, counts = self.last_bias if last else self.bias, {"q_num_heads": heads, "kv_num_heads": shared}
         if self.head != "causal":
-            return self.graph.product(reader, self.node("Attention", query, key, value, bias, scale=scale, **counts))
+            mixed = self.node("Attention", query, key, value, bias, scale=scale, **counts)
+            self.graph.smoothed |= set() if divisors is None else {mixed}
+            return self.graph.product(reader, mixed)
         names = [f"{kind}_{len(self.pasts) // 2}" for kind in ("key", "value")]
         pasts = [f"past_{name}" for name in names]
         mixed, *presents = self.graph.nodes_for(3, "Attention", query, key, value, bias, *pasts, scale=scale, **counts)
