@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow notebooks lab export lint reports
+.PHONY: demo test test-slow test-gpu notebooks lab export lint reports
 
 demo: $(READY)  ## Train on the bundled sample task, and print the path of the report
 	@$(BIN)/qresearch train --task sample
@@ -18,6 +18,9 @@ test: $(READY)  ## Lint, the source notebooks, and the quick tests
 
 test-slow: $(READY)  ## The other tests. With UNTIL, in seconds since 1970, those that would start later are skipped
 	$(PYTEST) -m slow $(if $(UNTIL),--until $(UNTIL))
+
+test-gpu: $(READY)  ## The tests of devices, on a real one: make test-gpu DEVICE=mps
+	$(BIN)/pytest -q tests/test_devices.py --device $(or $(DEVICE),cuda)
 
 notebooks: $(READY)
 	$(BIN)/python tests/run_notebooks.py

@@ -54,6 +54,7 @@ def quick_measures():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--device", help="a real accelerator for tests/test_devices.py, in place of its stand-in")
     parser.addoption("--until", type=float, help="seconds since 1970, after which only tests on real data start")
 
 

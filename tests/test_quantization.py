@@ -113,14 +113,17 @@ def test_an_int8_answer_does_not_depend_on_the_batch(finished, scales):
     assert model.predict([]) == [] and type(model.model).__name__ == "InferenceSession"
 
 
-def test_int4_is_packed_on_disk_and_multiplied_as_it_is(dense):
+def test_int4_is_packed_on_disk_and_widened_once_unless_it_generates(dense, toys):
     graph = onnx.load(dense.path / "int4/model.onnx").graph
     packed = {tensor.name: len(tensor.raw_data) for tensor in graph.initializer if tensor.name.endswith(".int4")}
     weights = prunable(qr.load(dense).model, embeddings=True)
     assert packed == {f"{name}.int4": layer.weight.numel() // 2 for name, layer in weights.items()}
-    reshaped = {node.output[0] for node in graph.node if node.op_type == "Reshape" and node.input[0] in packed}
-    readers = {node.op_type for node in graph.node if (packed.keys() | reshaped) & set(node.input)}
-    assert readers == {"MatMulNBits", "Reshape", "GatherBlockQuantized"}
+    open_session(dense.path / "int4/model.onnx", optimized_model_filepath="loaded.onnx")
+    loaded = onnx.load("loaded.onnx").graph
+    products = [node.input[1] for node in loaded.node if node.op_type == "MatMulIntegerToFloat"]
+    assert len(products) == 13 and set(products) <= {tensor.name for tensor in loaded.initializer}
+    qr.quantize(toys("llama", head="causal"), "int4", rounding="nearest", out="decoder")
+    assert sum(node.op_type == "MatMulNBits" for node in onnx.load("decoder/model.onnx").graph.node) == 15
 
 
 def test_gptq_is_nearer_than_rounding_to_the_nearest_on_held_out_rows(finished):
@@ -225,7 +228,7 @@ def test_a_quantizer_that_fails_loses_nothing_and_is_tried_again(quick):
 def test_what_cannot_be_quantized_is_refused_before_training(quick, toys, dense):
     only_test = {"test": pd.read_csv(quick["task"])}
     for parameters, message in (
-        ({"model": toys("electra"), "quantize": "int8"}, "cannot be exported as int8: its architecture is 'electra'"),
+        ({"model": toys("mixtral", num_key_value_heads=2), "quantize": "int8"}, "cannot be exported as int8: most"),
         ({"quantize": "int4", "keep_sensitive": 13}, "has 13 layers"),
         ({"quantize": "nf4", "qat_steps": 3}, "quantize has neither"),
         ({"group_size": 48}, "group_size must be one of"),
@@ -237,15 +240,13 @@ def test_what_cannot_be_quantized_is_refused_before_training(quick, toys, dense)
         with pytest.raises(qr.InputError, match=message):
             qr.run(**quick | parameters)
     assert not Path("runs").exists()
-    with pytest.raises(qr.InputError, match="complete as it is"):
-        qr.export(dense, "stock", "int8")
     scored = qr.run(only_test, model=dense.path, method="none", sparsity_curve=[])
     assert "those of 12 one for each token" in scored.report().save().read_text()
 
 
 def test_onnx_runtime_starts_without_telemetry(tmp_path):
     env = {name: value for name, value in os.environ.items() if name not in ("ORT_DISABLE_TELEMETRY", "XDG_CACHE_HOME")}
-    script = "import os; from qresearch.backends.onnx.runtime import onnxruntime; onnxruntime(); "
+    script = "import os; from qresearch.serving.model import onnxruntime; onnxruntime(); "
     script += "print(os.environ['ORT_DISABLE_TELEMETRY'])"
     assert subprocess.check_output([sys.executable, "-c", script], env=env | {"HOME": str(tmp_path)}).strip() == b"1"
     assert not list(tmp_path.iterdir()), "no identifier for the device was stored"

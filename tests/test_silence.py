@@ -105,8 +105,7 @@ def test_a_multi_label_head_never_meets_a_softmax(quick, toys):
 def test_unusual_attention_is_honoured_or_refused(quick, toys, corpus):
     folder = edited(toys("llama", head="classifier", id2label=LABELS), is_causal=False)
     np.testing.assert_allclose(qr.load(folder).outputs(TEXTS), stock_logits(folder, TEXTS), atol=1e-5)
-    with pytest.raises(qr.InputError, match="is_causal"):
-        qr.run(**quick | {"model": folder, "quantize": "int8"})
+    np.testing.assert_allclose(qr.quantize(folder, "int8").outputs(TEXTS), stock_logits(folder, TEXTS), atol=0.03)
     with pytest.raises(qr.InputError, match="is_causal=False"):
         qr.run(**corpus, model=edited(toys("llama", head="causal"), is_causal=False), objective="clm")
     T5ForConditionalGeneration(T5Config(vocab_size=160, d_model=8, d_ff=8, num_layers=1)).save_pretrained("wrapper")
@@ -182,7 +181,7 @@ def test_sizes_count_every_file_and_the_checkpoint_as_it_came(quick, toys):
     AutoModelForSequenceClassification.from_pretrained(folder).half().save_pretrained(folder)
     run, came = qr.run(**quick | {"model": folder, "method": "none", "quantize": "int8"}), folder / "model.safetensors"
     for name, found in run.result["variants"].items():
-        files = [file for file in (run.path / name).iterdir() if file.name != "README.md"]
+        files = [file for file in (run.path / name).iterdir() if file.name not in ("README.md", "predict.py")]
         (run.path / name / "optimizer.pt").write_bytes(b"state")
         assert qr.load(run, name).ship_bytes() == found["ship_bytes"]
         assert found["ship_bytes"] == sum(file.stat().st_size for file in files) > found["bytes"]

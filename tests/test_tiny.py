@@ -7,13 +7,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-import onnx
 import pandas as pd
 import pytest
 import torch
 from helpers import TEXTS, assert_same_weights, interrupted_after, page, plan_for, share, zeros
 
 import qresearch as qr
+from qresearch.backends.onnx.graph import stored_arrays
 from qresearch.backends.pytorch import torch_activations
 from qresearch.models.loading import load_model
 from qresearch.models.tiny import TINY, tiny_source
@@ -46,7 +46,7 @@ def test_embbert_learns_and_its_integer_variants_answer_alike(embbert):
     assert variants["int4"]["bytes"] < 320_000 < variants["int8"]["bytes"] < 500_000
     for name, tolerance in (("int8", 0.05), ("int4", 0.25)):
         assert np.abs(qr.load(embbert, name).outputs(TEXTS) - logits).max() < tolerance * np.abs(logits).max()
-        stored = {tensor.name for tensor in onnx.load(embbert.path / name / "model.onnx").graph.initializer}
+        stored = set(stored_arrays(embbert.path / name / "model.onnx"))
         assert {f"embbert.embeddings.tokens.{name}", f"embbert.blocks.0.convolution.{name}"} <= stored
 
 

@@ -29,7 +29,7 @@ def as_predictor(
     "Whatever a part is given as `model`, for a task with these `labels`; and notes on what that assumed."
     if isinstance(model, Predictor):
         found = copy.copy(model)
-        (found.source, notes), found._turn = named_by(model.source, labels), model._turn
+        found.source, notes = named_by(model.source, labels)
     elif isinstance(model, str | os.PathLike):
         refuse({"tokenizer goes with a model in memory. A folder has its own.": tokenizer is not None})
         found, notes = (

@@ -129,11 +129,20 @@ class Predictor:
                 self._open()
         return vars(self)[name]
 
+    def __copy__(self) -> "Predictor":
+        if "backend" not in vars(self):
+            self._open()
+        vars(found := object.__new__(type(self))).update(vars(self))
+        return found
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_turn"}
+        left = ("_turn", "model", "backend", "network") if self._served else ("_turn",)  # A session cannot be pickled.
+        return {name: value for name, value in vars(self).items() if name not in left}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _turn=threading.RLock())
+        if self._served:
+            self.model = self._served.runner.session
 
     @contextmanager
     def answering(self) -> Iterator[None]:

@@ -139,7 +139,10 @@ def variant_folder(run: Path, variant: str | None = None) -> Path:
     "The folder of a finished run's `variant`, or of the one that stands for the run."
     name = variant or read_stored(run / "result.json")["main"]
     if not weight_files(run / name):
-        raise InputError(f"The variant {name} is missing from {run}. Repeat the run's command to make it again.")
+        raise InputError(
+            f"The variant {name} is missing from {run}: it has no model.safetensors or {GRAPH}. "
+            "Repeat the run's command to make it again."
+        )
     return run / name
 
 

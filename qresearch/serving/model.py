@@ -42,6 +42,9 @@ class Runner:
         self.file, self.threads, self.session = file, threads, start_session(file, threads)
         self.inputs = [found.name for found in self.session.get_inputs()]
 
+    def __reduce__(self) -> tuple:
+        return Runner, (self.file, self.threads)
+
     @cached_property
     def _single(self) -> Any:
         return start_session(self.file, 1)
