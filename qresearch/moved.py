@@ -42,7 +42,7 @@ MOVED = {
     **_merged("quantization.recipe", "quantization.integer quantization.sensitivity"),
     **_merged("report.evidence", "report.kinds report.mistakes report.rows"),
     **_merged("runs.checks", "runs.capacity runs.cautions"),
-    **_merged("studies.shrink.candidates", "studies.climb studies.ladder"),
+    **_merged("studies.shrink.candidates studies.shrink.ladder", "studies.climb studies.ladder"),
     **_merged("training.head_start", "runs.head_start training.first_token"),
     **_merged("training.plugin", "training.embeddings training.pruner"),
     **_merged("training.probes", "training.next_sentence training.overlap training.probe"),

@@ -22,7 +22,6 @@ MODELS = dict.fromkeys(ARCHITECTURES, {}) | {
     "mpnet": {},
     "qwen2": GROUPED,
     "qwen3": GROUPED | {"head_dim": 8},
-    "electra": {"embedding_size": 16},
     "camembert": {},
     "deberta": {"pooler_hidden_size": 32},
     "mobilebert": {"embedding_size": 16, "intra_bottleneck_size": 16, "true_hidden_size": 16},

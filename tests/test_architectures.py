@@ -28,7 +28,7 @@ def test_a_traced_decoder_generates_as_the_stock_one_through_its_cache(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "head"), [("modernbert", "classifier"), pytest.param("electra", "span", marks=pytest.mark.slow)]
+    ("name", "head"), [("modernbert", "classifier"), pytest.param("mpnet", "span", marks=pytest.mark.slow)]
 )
 def test_a_traced_graph_takes_padded_batches_of_any_size(name, head):
     model = toy_model(name, head=head, **MODELS[name]).eval()

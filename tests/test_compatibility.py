@@ -46,7 +46,7 @@ def test_stored_studies_open_and_their_calls_train_nothing(expected):
         study = qr.open_study(kind)
         assert len(study.table) > 0 and f"qr.{kind}(" in study.report().save().read_text()
     with counting_steps() as steps:
-        for kind in ("sweep", "search"):
+        for kind in ("sweep", "search", "shrink"):
             before = qr.open_study(kind).table
             assert getattr(qr, kind)(**expected["calls"][kind], out=kind).table.equals(before)
     assert not steps

@@ -87,12 +87,13 @@ def test_the_benchmark_runs_every_contender(toys, reviews):
     small = {"rounds": 2, "steps": 1, "epochs": 1, "seeds": "0,1", "decoder": "none", "precision": "fp32"}
     talk = write_lines("talk.jsonl", [{"prompt": "?" * size, "completion": "yes"} for size in range(1, 31)])
     small |= {"chat_tasks": talk, "chat_model": toys("llama", head="causal")}
-    small |= {"model": toys(), "score_model": toys(), "tasks": reviews, "score_tasks": reviews}
-    # Here, and not in a kernel, its thirteen interpreters can be forked.
+    small |= {"model": toys(), "score_model": toys(), "tasks": reviews, "score_tasks": reviews, "graphs": "bert"}
+    # Here, and not in a kernel, its interpreters can be forked.
     with patch("qresearch.benchmarks.races.subprocess", Mock(Popen=ForkedPython)):
         execute_report("benchmark", small)
     result = json.loads(Path("runs/benchmark/benchmark.json").read_text())
-    assert [len(found["speeds"]) for race in result["races"] for found in race["contenders"].values()] == [2] * 13
+    assert {len(found["speeds"]) for race in result["races"] for found in race["contenders"].values()} == {2}
+    assert len(result["races"]) == 6 and len(result["races"][-1]["contenders"]) >= 4 and result["graphs"]["bert"]
     training, _, prediction = (race["contenders"]["qresearch"]["flops_per_row"] for race in result["races"][:3])
     assert 2 < training / prediction < 5, "a backward pass costs about two forward ones"
     assert "noise of 2 seeds" in Path("runs/benchmark/benchmark.html").read_text()

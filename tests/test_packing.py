@@ -75,7 +75,7 @@ def test_logits_loss_and_gradients_are_the_stock_models(family, method):
     assert max(grad.abs().max() for grad in expected) > 0.01
 
 
-@pytest.mark.parametrize("family", [*ARCHITECTURES, "electra"])
+@pytest.mark.parametrize("family", [*ARCHITECTURES, "camembert"])
 def test_a_rows_prediction_does_not_depend_on_its_neighbours(family):
     classifier = Classifier(toy_model(family))
 

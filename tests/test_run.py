@@ -50,14 +50,16 @@ print(json.dumps(answers))
             assert np.mean([row["prediction"] == row["label"] for row in recorded]) == variant["metrics"]["accuracy"]
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "albert", "distilbert", "gpt2", "gpt_neox", "llama", "electra"])
+@pytest.mark.parametrize(
+    "family", ["bert", "roberta", "albert", "distilbert", "gpt2", "gpt_neox", "llama", "camembert"]
+)
 def test_stock_transformers_opens_dense_and_agrees(quick, toys, family):
     run = qr.run(**quick | {"model": toys(family), "max_steps": 3, "quantize": "nf4"})
     model = AutoModelForSequenceClassification.from_pretrained(run.path / "dense")
     batch = AutoTokenizer.from_pretrained(run.path / "dense")(TEXTS, padding=True, return_tensors="pt")
     np.testing.assert_allclose(qr.load(run.path).outputs(TEXTS), model(**batch).logits.detach(), atol=1e-5)
     assert model.config.id2label == {0: "negative", 1: "positive"}
-    assert run.result["training"]["path"] == ("padded" if family == "electra" else "padding-free")
+    assert run.result["training"]["path"] == ("padded" if family == "camembert" else "padding-free")
 
 
 def test_the_stored_config_repeats_the_run(quick):

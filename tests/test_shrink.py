@@ -1,23 +1,33 @@
 """`shrink`: what it chooses, on which rows, and what it says when the budget is not met."""
 
 import json
-from dataclasses import replace
+import logging
+import shutil
 from pathlib import Path
 from unittest.mock import patch
 
+import pandas as pd
 import pytest
-from helpers import counting_steps
+from helpers import counting_steps, interrupted_after
 
 import qresearch as qr
+from qresearch.benchmarks.scoreboard import scoreboard
 from qresearch.config.files import weight_files
+from qresearch.runs import learning
 from qresearch.studies.shrink.budget import Budget
+from qresearch.studies.shrink.ladder import ladder
+from qresearch.training.trainer import RaggedTrainer
+
+RUNGS = ("quantized", "trimmed", "static-conv 32", "embbert", "slim 2×8×16")
+
+
+def only(*names):
+    return patch("qresearch.studies.shrink.ladder", lambda plan: [it for it in ladder(plan) if it.name in names])
 
 
 @pytest.fixture(scope="module", autouse=True)
 def short_ladder():
-    with patch.multiple(
-        "qresearch.studies.shrink.candidates", STUDENTS=("embbert-nano",), SPARSITIES=(0.5,), _STUDENT_ROWS=300
-    ):
+    with only(*RUNGS), patch("qresearch.studies.shrink.halving._MOST_TRAININGS", 2):
         yield
 
 
@@ -32,28 +42,42 @@ def small(call):
     return qr.shrink(**call, max_drop=30)
 
 
+@pytest.fixture
+def again(small, call):
+    """The call, with a copy of that search as its folder."""
+    return call | {"out": shutil.copytree(small.path, Path("copy"))}
+
+
 def page(shrunk):
     return (shrunk.path / "report.html").read_text()
 
 
+def outcomes(shrunk):
+    return {each["name"]: each["outcome"] for each in shrunk.result["tried"]}
+
+
 def test_the_winner_is_the_smallest_that_meets_the_budget_and_its_file_has_its_numbers(small, call):
     table, test = small.table, qr.load_task(call["task"]).splits["test"]
-    assert small.met and small.best.bytes == table[table.meets_budget].bytes.min() < small.baseline.bytes / 2
-    assert {"quantized", "trimmed", "structured 50%"} <= set(table.candidate) and small.front.on_front.all()
+    assert small.met and small.best.bytes == table.bytes[table[table.meets_budget].ship_bytes.idxmin()]
+    assert small.best.ship_bytes < small.baseline.ship_bytes / 2 and small.front.on_front.all()
+    assert {"quantized", "static-conv 32"} <= set(table.candidate) and outcomes(small)["embbert"].endswith("to win")
     for choice in (small.best, small.baseline):
         model = qr.load(choice.path, choice.variant)
-        right = [
-            model.labels[label] == said
-            for label, said in zip(test["label"], model.predict(list(test["text"])), strict=True)
-        ]
-        assert (sum(right) / len(right), model.weight_bytes()) == (choice.score, choice.bytes)
-    assert "is met" in page(small) and qr.open_study(small.path).best == small.best
+        right = [model.labels[label] for label in test["label"]] == pd.Series(model.predict(list(test["text"])))
+        assert (right.mean(), model.weight_bytes(), model.ship_bytes()) == (
+            choice.score,
+            choice.bytes,
+            choice.ship_bytes,
+        )
+    assert (
+        "is met" in page(small) and "reference, tfidf" in page(small) and qr.open_study(small.path).best == small.best
+    )
 
 
 def test_only_the_baseline_and_the_winner_meet_the_reported_rows(small):
     results = {file.parent: json.loads(file.read_text()) for file in small.path.glob("*/result.json")}
     reported = {path for path, result in results.items() if result["data"]["reported_on"] != "selection"}
-    assert reported == {small.baseline.path, small.best.path} and len(results) > 4
+    assert reported == {small.baseline.path, small.best.path} and len(results) > 3
 
 
 def test_its_config_remakes_the_file(small):
@@ -64,28 +88,120 @@ def test_its_config_remakes_the_file(small):
     ]
 
 
-def test_a_candidate_that_cannot_win_is_not_trained_unless_the_budget_allows_it(small, call):
-    outcomes = {each["name"]: each["outcome"] for each in small.result["tried"]}
-    assert outcomes["embbert-nano"] == "skipped: too large to win"
-    fast = qr.shrink(**call, min_speedup=1e6)
-    assert "embbert-nano" in set(fast.table.candidate)
-    assert fast.best is None and fast.config is None and not fast.met and "Nothing met the budget" in page(fast)
+def test_the_same_call_returns_it_and_another_budget_reuses_its_runs(small, call, again):
+    with counting_steps() as steps:
+        assert qr.shrink(**call, max_drop=30).result == small.result
+        assert qr.shrink(**again, max_drop=31).best.bytes == small.best.bytes and not steps
+    fast = qr.shrink(**again, max_drop=30, prefer="speed")
+    assert (
+        fast.result["winner"]["candidate"] == fast.table.candidate[fast.table[fast.table.meets_budget].speedup.idxmax()]
+    )
 
 
-def test_a_winner_that_misses_on_the_reported_rows_is_said_to(small, call):
-    def stricter_at_the_end(self, model, margin=None):
-        return misses(replace(self, max_drop=-50) if margin == 0 else self, model, margin)
+def test_when_nothing_meets_the_budget_the_nearest_are_shown(again):
+    fast = qr.shrink(**again, min_speedup=1e6)
+    assert (
+        fast.best is None and fast.config is None and not fast.met and outcomes(fast)["embbert"].endswith("slow to win")
+    )
+    assert "Nothing met the budget" in page(fast) and "The nearest, on the validation rows" in page(fast)
 
+
+def test_a_winner_that_misses_on_the_reported_rows_is_said_to(again):
     misses = Budget.misses
-    with patch.object(Budget, "misses", stricter_at_the_end), counting_steps() as steps:
-        missed = qr.shrink(**call, max_drop=30)
-    assert missed.best == small.best and not missed.met and not steps
-    assert "but misses max_drop=30 on test" in page(missed)
+    with patch.object(Budget, "misses", lambda self, it, reported=False: ["max_drop"] * reported or misses(self, it)):
+        missed = qr.shrink(**again, max_drop=31)
+    assert missed.best and not missed.met and "but misses max_drop=31 on test" in page(missed)
 
 
-def test_when_the_time_is_up_no_candidate_starts(small, call):
-    hurried = qr.shrink(**call, max_bytes=1e6, minutes=1e-6)
+def test_too_few_rows_are_said_and_let_no_student_win(again):
+    with only("quantized", "static-conv 32"):
+        strict = qr.shrink(**again, max_drop=0.01)
+    assert "20 validation rows are too few" in page(strict)
+    assert not strict.table[strict.table.agreement < 0.999].meets_budget.any()
+
+
+def test_a_baseline_that_takes_all_the_time_is_said_to_at_its_start(call, caplog):
+    hurried = qr.shrink(**call | {"out": "late", "max_steps": 9}, max_bytes=1e6, minutes=1e-6)
+    said = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert "The baseline alone will take" in said[0]
     assert hurried.best is None and hurried.front.empty and "More minutes would try more" in page(hurried)
+
+
+@pytest.mark.slow
+def test_a_candidate_that_fails_is_reported_and_an_interrupted_search_resumes(call, caplog):
+    given, train = call | {"out": "broken", "max_drop": 30}, RaggedTrainer.train
+    qr.shrink(**given, minutes=1e-6)
+    with interrupted_after(20):
+        qr.shrink(**given)
+
+    def failing(self, **options):
+        return 1 / 0 if self.model.model.config.model_type == "electra" else train(self, **options)
+
+    with patch.object(RaggedTrainer, "train", failing), caplog.at_level("INFO", "qresearch"):
+        found = qr.shrink(**given)
+    assert found.met and outcomes(found)["slim 2×8×16"].startswith("failed: ZeroDivisionError")
+    assert "The best so far" in caplog.text and outcomes(qr.shrink(**given))["slim 2×8×16"] == "tried"
+
+
+@pytest.mark.slow
+def test_the_teacher_is_asked_about_each_row_once(call):
+    asked, ask = [], learning._ask
+
+    def noting(teacher, rows, with_states):
+        asked.append((teacher.source.is_graph, len(rows)))
+        return ask(teacher, rows, with_states)
+
+    with only("quantized", "static 32", "static-conv 32"), patch.object(learning, "_ask", noting):
+        found = qr.shrink(**call | {"out": "once", "seed": 5}, max_bytes=1e6)
+    runs = [qr.open_run(path).result for path in set(found.table.path)]
+    taught = [160 * (1 + run["config"]["augment"]) for run in runs if run["config"]["teacher"]]
+    assert len(taught) >= 2 and sum(count for _, count in asked) == max(taught)
+
+
+@pytest.mark.slow
+def test_workers_train_the_same_students(small, call):
+    found = qr.shrink(**call | {"out": "pooled"}, max_drop=30, workers=2)
+    assert found.met and outcomes(found)["static-conv 32"] == "tried"
+
+
+def test_without_labels_the_score_is_agreement_with_the_model(dense, reviews):
+    texts = list(pd.read_csv(reviews).text)
+    Path("texts.txt").write_text("\n".join([*texts, *texts[:7]]))
+    with only("quantized", "static-conv 32"):
+        found = qr.shrink(model=dense, unlabelled="texts.txt", max_drop=30, max_steps=40, calibration_rows=16)
+    agreed = pd.Series(qr.load(found.best.path, found.best.variant).predict(texts)) == qr.load(dense).predict(texts)
+    assert (
+        found.met and found.baseline.score == 1 and agreed.mean() > 0.9 and found.best.bytes < found.baseline.bytes / 2
+    )
+    assert "7 rows of texts.txt were repeats" in page(found) and "agreement with that model" in page(found)
+
+
+def test_unlabelled_texts_lose_the_test_rows(again):
+    test = list(qr.load_task(again["task"]).splits["test"]["text"])
+    Path("more.txt").write_text("\n".join([*test, "a new one, good"]))
+    with only("quantized"):
+        found = qr.shrink(**again, unlabelled="more.txt", max_drop=30)
+    assert "got 1 texts of more.txt; 20 were left out" in page(found)
+
+
+@pytest.mark.slow
+def test_a_language_model_is_cut_by_structured_pruning(toys, corpus):
+    given = {name: value for name, value in corpus.items() if name not in ("quantize", "sparsity_curve")}
+    with only("quantized", "trimmed", "structured 60%"):
+        found = qr.shrink(**given, model=toys("llama", head="causal"), objective="clm", max_new_tokens=2, max_drop=50)
+    assert found.met and found.result["winner"]["candidate"].startswith("structured")
+
+
+@pytest.mark.slow
+def test_the_scoreboard_sets_the_winner_beside_a_rival(call):
+    given = {name: call[name] for name in ("model", "max_steps", "precision")}
+    with only("quantized", "static-conv 32"):
+        shown = (
+            scoreboard(tasks=call["task"], rivals="tfidf", max_drop=30, search_minutes=3, **given).save().read_text()
+        )
+    (task,) = json.loads(Path("runs/scoreboard/scoreboard.json").read_text())["tasks"]
+    assert task["rivals"]["tfidf"]["score"]["value"] == 1 and task["holding"]["ours"]["chose"] > 0.5
+    assert "our winner" in shown and "held on the reported rows of 1 of 1" in shown
 
 
 @pytest.mark.parametrize(
@@ -94,9 +210,13 @@ def test_when_the_time_is_up_no_candidate_starts(small, call):
         ({}, "needs a budget"),
         ({"max_drop": -1}, "0 or more"),
         ({"max_drop": 1, "sparsity": 0.5}, "sets sparsity itself"),
+        ({"max_drop": 1, "prefer": "both"}, "prefer must be one of"),
+        ({"max_drop": 1, "unlabelled": "empty.txt"}, "empty.txt (has no text|is empty)"),
+        ({"max_drop": 1, "unlabelled": "empty.txt", "task": None}, "no finished classifier"),
     ],
 )
 def test_a_wrong_call_is_refused_before_any_work(call, more, message):
+    Path("empty.txt").write_text("\n \n")
     with pytest.raises(qr.InputError, match=message):
-        qr.shrink(**call | {"out": None}, **more)
+        qr.shrink(**call | {"out": None} | more)
     assert not Path("runs").exists()

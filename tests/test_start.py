@@ -17,9 +17,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import qresearch as qr
 from qresearch.config.parameters import DEFAULT_MODEL
+from qresearch.config.values import choice
 from qresearch.data.task import labels_of
 from qresearch.models.toys import save_toy
-from qresearch.runs import choice
 
 
 def stock_logits(folder, *texts):
@@ -60,7 +60,7 @@ def test_an_embedder_starts_fitted_and_a_ruinous_rate_cannot_spoil_it(quick, emb
     assert "the start was kept" in page(run)
 
 
-@pytest.mark.parametrize("family", ["distilbert", "gpt2", "electra"])
+@pytest.mark.parametrize("family", ["distilbert", "gpt2", "camembert"])
 def test_any_architecture_starts_with_a_fitted_head(quick, toys, family):
     run = qr.run(**quick | {"model": toys(family), "max_steps": 1})
     assert start_of(run)["step"] == 0 and start_of(run)["metrics"]["accuracy"] >= 0.8

@@ -34,7 +34,7 @@ from ..config.registry import Registry, require_function
 from ..config.values import SWITCH
 from ..models.adapters import is_quantized
 from ..models.hardware import detect_hardware, restoring_process
-from ..models.layers import unwrap
+from ..models.layers import architecture_of, unwrap
 from ..models.loading import load_model, load_tokenizer, save_model
 from ..models.memory import describe_model, save_copy
 from ..models.source import Source, find_model
@@ -135,7 +135,8 @@ def resolve_quantizers(
     config: Config, source: Source, skeleton: PreTrainedModel, tokenizer: Any, has_rows: bool, obstacle: str | None
 ) -> tuple[str, ...]:
     "The variants that `config` asks for, each once. `obstacle` is why the objective has no ONNX graph, if it has none."
-    by_default = "auto" in config.quantize and (config.defaults != 1 or is_written(skeleton))
+    always = is_written(skeleton) and getattr(architecture_of(skeleton), "in_first_edition", True)
+    by_default = "auto" in config.quantize and (config.defaults != 1 or always)
     if not obstacle and (by_default or any(QUANTIZERS[name].is_graph for name in config.quantize if name != "auto")):
         obstacle = export_obstacle(skeleton, "token_type_ids" in tokenizer.model_input_names)
         if obstacle and by_default:

@@ -84,9 +84,11 @@ class TrainingParameters(Parameters):
 
     shots: int | None = _parameter(None, _COUNT, "Train on this many rows of each class, sampled by seed")
     model: str | None = _parameter(
-        None, TEXT, "A Hub id, a folder, an earlier run, a tiny architecture's name, or auto"
+        None, TEXT, "A Hub id, a folder, an earlier run, a tiny architecture's or a student's name, or auto"
     )
-    dimensions: tuple[str, ...] = _parameter((), SIZES, "Sizes of a tiny architecture, in place of its own")
+    dimensions: tuple[str, ...] = _parameter(
+        (), SIZES, "Sizes of a tiny architecture or a student, in place of its own"
+    )
     trust_remote_code: bool = _parameter(False, SWITCH, "Allow a model to run its own code")
     from_scratch: bool = _parameter(False, SWITCH, "Take the model's shape and tokenizer, with random weights")
     new_tokens: tuple[str, ...] = _parameter((), several(TEXT), "Tokens to add to the vocabulary")
@@ -157,6 +159,7 @@ class TrainingParameters(Parameters):
     candidates: int = _parameter(20, whole_number(2), "For kg: the entities that the language model chooses from")
 
     teacher: tuple[str, ...] = _parameter((), several(TEXT), "Finished models or earlier runs to distil from")
+    teacher_variant: str | None = _parameter(None, WORD, "The variant of each teacher's run that answers, such as int8")
     teacher_weights: tuple[float, ...] = _parameter((), several(POSITIVE), "A weight for each teacher; equal if empty")
     distill_mix: tuple[float, ...] = _parameter(
         (0.8,), several(_FRACTION, 1), "The teachers' share of the loss, or its start and end"

@@ -11,6 +11,7 @@ import math
 import os
 import re
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ from .layers import HEADS, head_among, is_causal, unwrap
 from .surgery import fitted_class
 
 # %% ../../nbs/api/models/source.ipynb #9d1f803f
+for _own in ("embbert", "static"):  # So that the Auto classes know them.
+    import_module(f"qresearch.models.{_own}")
 _ADAPTER = "adapter_config.json"
 BUILT_IN = "built-in"  # The revision of a model that has no files: a tiny architecture, or one in memory.
 

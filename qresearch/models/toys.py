@@ -24,7 +24,9 @@ _SIZES: dict[str, dict[str, int]] = {
     EmbBertConfig.model_type: {"kernel_size": 4},
     "gpt2": {"n_inner": 64},
     "albert": {"intermediate_size": 64, "embedding_size": 16},
+    "electra": {"intermediate_size": 64, "embedding_size": 16},
     "llama": {"intermediate_size": 64, "num_key_value_heads": 2},
+    "mixtral": {"intermediate_size": 64, "num_key_value_heads": 2},
     "gemma2": {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8},
 }
 

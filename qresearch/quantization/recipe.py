@@ -72,6 +72,8 @@ def plain_recipe(model: PreTrainedModel, bits: int, group: int = 0) -> Recipe:
     "`bits` for the blocks and what has a row for each word, fp32 for a small output layer, and 8 for the rest."
     words = model.get_output_embeddings()
     large, last = [*prunable(model, embeddings=True).values(), words], output_layer(model) if words is None else None
+    if last and hasattr(model.config, "student") and last.weight.numel() > 2000:  # It would be much of the file.
+        last = None
     return {
         name: Scheme(bits, group) if layer in large or isinstance(layer, CausalConvolution) else Scheme(8)
         for name, layer in model.named_modules()

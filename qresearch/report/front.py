@@ -6,6 +6,7 @@
 __all__ = ['front_figures']
 
 # %% ../../nbs/api/report/front.ipynb #217ac427
+from itertools import cycle
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -15,7 +16,9 @@ from .page import Html
 from .style import error_bars, factor, figure, look, score_label, side_by_side
 
 # %% ../../nbs/api/report/front.ipynb #4ac34339
-def _against(models: list[dict[str, Any]], metric: str, key: str, unit: float, label: str, bar: float | None) -> Html:
+def _against(
+    models: list[dict[str, Any]], metric: str, key: str, unit: float, label: str, bars: dict[str, float]
+) -> Html:
     def draw(axes: Axes) -> None:
         for variant in dict.fromkeys(model["variant"] for model in models):
             axes.plot([], [], linestyle="none", label=variant, **look(variant))
@@ -27,15 +30,15 @@ def _against(models: list[dict[str, Any]], metric: str, key: str, unit: float, l
                 continue
             error_bars(axes, [x], [score], [ends or [score, score]], metric, linestyle="none", elinewidth=0.6, **style)
             axes.annotate(str(number), (x, factor(metric) * score), (5, 3), textcoords="offset points", fontsize=8)
-        if bar is not None:
-            axes.axhline(factor(metric) * bar, color="grey", linestyle=":", label="budget")
+        for (name, bar), dashes in zip(bars.items(), cycle((":", "--", "-.")), strict=False):
+            axes.axhline(factor(metric) * bar, color="grey", linestyle=dashes, linewidth=1, label=name)
         axes.legend(
             loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=9, columnspacing=1, handletextpad=0.3
         )
         low, high = min(values := [model[key] for model in models]), max(values)
         if high > 10 * low:
             axes.set_xscale("log")
-            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 300 * low else (1,)))
             axes.xaxis.set_major_formatter("{x:,g}")
             axes.xaxis.set_minor_formatter(NullFormatter())
         else:
@@ -46,11 +49,12 @@ def _against(models: list[dict[str, Any]], metric: str, key: str, unit: float, l
     return figure(draw, caption, label, score_label(metric), height=3.7)
 
 
-def front_figures(models: list[dict[str, Any]], metric: str, bar: float | None = None) -> Html:
-    "Each of `models` has `variant`, `score`, `bytes`, `examples_per_second` and `on_front`. `bar` is a score to mark."
+def front_figures(models: list[dict[str, Any]], metric: str, bars: dict[str, float] | None = None) -> Html:
+    "Each of `models` has `variant`, `score`, `bytes`, `examples_per_second` and `on_front`. `bars` are scores to mark."
     if len(models) < 2:
         return Html()
+    size, what = ("ship_bytes", "shipped") if all(model.get("ship_bytes") for model in models) else ("bytes", "weight")
     return side_by_side(
-        _against(models, metric, "bytes", 1e6, "weight files (MB)", bar),
-        _against(models, metric, "examples_per_second", 1, "prediction speed (rows/s)", bar),
+        _against(models, metric, size, 1e6, f"{what} files (MB)", bars or {}),
+        _against(models, metric, "examples_per_second", 1, "prediction speed (rows/s)", bars or {}),
     )

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ..config.files import Result
-from ..objectives.metrics import is_loss
+from ..objectives.metrics import merit
 from .answer import against_original, effect, shipped
 from .front import front_figures
 from .page import Html, Report, bullets, headline, how_to_repeat, join, note, section, table, tag
 from .run import repeat_call
-from .style import change_cell, factor, megabytes, metric_name, points, times, with_interval
+from .style import change_cell, factor, megabytes, metric_name, points, score_cell, times, with_interval
 
 # %% ../../nbs/api/report/shrink.ipynb #c4fc68fb
 def _budget(budget: Result, names: Any = ("max_drop", "max_bytes", "min_speedup")) -> str:
@@ -26,12 +26,25 @@ def _name(model: Result) -> str:
     return ", ".join(dict.fromkeys([model["candidate"], model["variant"]]))
 
 
+def _nearest(result: Result) -> list[Result]:
+    "By the limits that they miss, and then by how far they miss the first."
+    metric = result["budget"]["metric"]
+
+    def distance(model: Result) -> tuple[int, float]:
+        by = {"max_bytes": model["bytes"], "min_speedup": -model["speedup"]}
+        by["max_drop"] = model.get("at_worst", -merit(model["difference"]["value"], metric))
+        return len(model["misses"]), by[model["misses"][0]] if model["misses"] else 0
+
+    return sorted(result["models"], key=distance)[:3]
+
+
 def shrink_verdict(result: Result) -> str:
     budget, base, winner, data = result["budget"], result["baseline"], result["winner"], result["data"]
     metric, took = budget["metric"], f"The search took {result['seconds'] / 60:,.1f} minutes, the baseline included."
     if not winner:
         hurried = any(each["outcome"].endswith(("no time left", "in time")) for each in result["tried"])
         advice = " More minutes would try more." * hurried
+        advice += "".join(f" The nearest was {_name(model)}." for model in _nearest(result)[:1])
         return f"Nothing met the budget of {_budget(budget)}, among {len(result['models'])} models. {took}{advice}"
     outcome = f"The budget of {_budget(budget)} is met"
     if missed := _budget(budget, winner["misses"]):
@@ -49,7 +62,7 @@ def shrink_verdict(result: Result) -> str:
 
 def _numbers(model: Result, base: Result, metric: str) -> list[object]:
     change = change_cell(model.get("difference"), metric)
-    sizes = [megabytes(model["bytes"]), times(base["bytes"] / model["bytes"])]
+    sizes = [megabytes(shipped(model)), megabytes(model["bytes"]), times(shipped(base) / shipped(model))]
     return [with_interval(**model["score"], metric=metric), change, *sizes, times(model.get("speedup") or 1)]
 
 
@@ -58,6 +71,7 @@ def _header(metric: str) -> list[str]:
         "model",
         f"{metric_name(metric)} (95% interval)",
         "against the baseline",
+        "shipped (MB)",
         "weights (MB)",
         "smaller",
         "speed",
@@ -68,35 +82,60 @@ def _answer(result: Result) -> Html:
     base, winner, metric = result["baseline"], result["winner"], result["budget"]["metric"]
     named = {f"baseline, {base['variant']}": base} | ({_name(winner): winner} if winner else {})
     rows = [[name, *_numbers(model, base, metric)] for name, model in named.items()]
+    for name, found in result.get("references", {}).items():
+        rows.append(
+            [f"reference, {name}", score_cell(found, metric), change_cell(found["difference"], metric), *[""] * 4]
+        )
     method = (
-        "Both were loaded from their files, and timed one after the other, tokenization included. Intervals come from "
+        "The baseline and the winner were loaded from their files, and timed one after the other, tokenization "
+        "included. Intervals come from "
         "resampling rows, and leave out the noise of another seed."
     )
     verdict = headline(shrink_verdict(result))
-    return join([verdict, table(_header(metric), rows), note(method) if winner else "", bullets(result["notes"])])
+    parts = [verdict, table(_header(metric), rows), note(method) if winner else ""]
+    if not winner and result["models"]:
+        near = [
+            [_name(it), *_numbers(it, result["reference"], metric), ", ".join(it["misses"])] for it in _nearest(result)
+        ]
+        parts += [tag("p", "The nearest, on the validation rows:"), table([*_header(metric), "misses"], near)]
+    return join([*parts, bullets(result["notes"])])
 
 
 def _models(result: Result) -> Html:
     if not (base := result["reference"]):
         return Html()
     budget, metric = result["budget"], result["budget"]["metric"]
-    models = sorted(result["models"], key=lambda model: model["bytes"])
+    models = sorted(result["models"], key=shipped)
     rows = [
         [f"{number}. {_name(model)}", *_numbers(model, base, metric)]
+        + [
+            f"{model['agreement']:.1%}" if "agreement" in model else "",
+            f"{model['at_worst']:.2f}" if "at_worst" in model else "",
+        ]
         + [f"misses {', '.join(model['misses'])}" if model["misses"] else "met"]
         for number, model in enumerate(models, 1)
     ]
-    rows.append([f"{len(rows) + 1}. baseline", *_numbers(base, base, metric), ""])
+    rows.append([f"{len(rows) + 1}. baseline", *_numbers(base, base, metric), "", "", ""])
     drop = budget["max_drop"]
-    bar = None if drop is None else base["score"]["value"] + (drop if is_loss(metric) else -drop) / factor(metric)
+    bars = {} if drop is None else {"budget": base["score"]["value"] - merit(drop, metric) / factor(metric)}
+    for name in ("tfidf", "frozen"):  # At their distance from the baseline on the reported rows.
+        if found := result.get("references", {}).get(name):
+            bars[name] = base["score"]["value"] + found["difference"]["value"]
     spare = {
-        f" A model had to keep max_drop with {budget['margin']:g} × its difference's standard error to spare.": drop,
+        f" A model's cautious loss had to keep max_drop: its likely loss and {budget['margin']:g} × its standard "
+        "error.": drop,
         f" It had to beat min_speedup by {5 * budget['margin']:g}%.": budget["min_speedup"],
     }
     lead = f"These scores are from the {result['data']['rows']['selection']:,} validation rows."
     lead += "".join(rule for rule, limit in spare.items() if limit is not None)
-    drawn = front_figures([*models, base | {"variant": "baseline", "on_front": False}], metric, bar)
-    return join([tag("p", lead), drawn, table([*_header(metric), "budget"], rows)])
+    lead += " Agreement is with the baseline, on copies of them that lack some words." * any(
+        "agreement" in it for it in models
+    )
+    lead += " The references' lines lie as far from the baseline as on the reported rows." * bool(
+        bars.keys() - {"budget"}
+    )
+    drawn = front_figures([*models, base | {"variant": "baseline", "on_front": False}], metric, bars)
+    return join([tag("p", lead), drawn, table([*_header(metric), "agreement", "cautious loss", "budget"], rows)])
 
 
 def shrink_report(result: Result, path: Path) -> Report:
@@ -108,7 +147,7 @@ def shrink_report(result: Result, path: Path) -> Report:
     sections = {
         "answer": _answer(result),
         "models": section("What it chose from", _models(result)),
-        "tried": section("The candidates, cheapest first", table(["candidate", "outcome", "seconds"], tried, "prose")),
+        "tried": section("The candidates, in their order", table(["candidate", "outcome", "seconds"], tried, "prose")),
         "repeat": section("Repeat this search", how_to_repeat(result["call"] + (remake or ""), result["environment"])),
     }
     return Report(f"Shrinking {result['model']['name']} on {result['data']['name']}", sections, path)

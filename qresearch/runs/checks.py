@@ -26,6 +26,7 @@ from ..models.hardware import Hardware
 from ..models.layers import HEADS, blocks, head_names, linear_layers
 from ..models.loading import load_tokenizer, require_head
 from ..models.source import Source, find_model
+from ..models.static import StaticConfig
 from ..models.tiny import TINY
 from ..objectives.base import Examples, Objective, Supervised
 from ..objectives.metrics import METRICS, registered_metrics
@@ -34,6 +35,7 @@ from ..quantization.vocabulary import trimming_obstacle
 from .choice import MULTILINGUAL_MODEL
 from ..sparsity.structured import target_shape
 from ..sparsity.table import needs_calibration
+from ..training.students import STUDENTS, is_student
 
 # %% ../../nbs/api/runs/checks.ipynb #f2a9f49c
 def check_objective(config: Config, objective: str) -> None:
@@ -54,6 +56,8 @@ def check_objective(config: Config, objective: str) -> None:
     }
     for what in holding({} if labelled else needs_labels):
         raise InputError(f"{what} for classification and regression, not {objective}. Leave that out.")
+    if is_student(config.model) and kind.head != "classifier":
+        raise InputError(f"{config.model} is for classification and regression, not {objective}. Name another model.")
     if config.model in TINY and kind.head not in ("classifier", "masked"):
         raise InputError(
             f"{config.model} is for classification, regression and masked words, not {objective}. "
@@ -66,7 +70,11 @@ def check_objective(config: Config, objective: str) -> None:
 
 def check_combination(config: Config, hardware: Hardware) -> None:
     check_launcher(hardware.precision(config.precision), config.compile)
+    built_in = config.model in TINY or is_student(config.model)
     problems = {
+        "teacher_variant needs a teacher, and gives no states for distill_hidden. Leave one of them out.": (
+            config.teacher_variant and (config.distill_hidden or not config.teacher)
+        ),
         "A paged optimizer needs a GPU, and there is none. Use optimizer='adamw_8bit'.": (
             config.optimizer.startswith("paged") and hardware.kind != "cuda"
         ),
@@ -79,11 +87,11 @@ def check_combination(config: Config, hardware: Hardware) -> None:
         "unlabelled and augment need a teacher to label their rows. Name one, or leave them out.": (
             (config.unlabelled or config.augment) and not config.teacher
         ),
-        f"dimensions is for the tiny architectures, {listing(TINY)}. Name one as model, or leave it out.": (
-            config.dimensions and config.model not in TINY
+        f"dimensions is for {listing([*TINY, *STUDENTS])}. Name one as model, or leave it out.": (
+            config.dimensions and not built_in
         ),
-        f"{config.model} starts from random weights, so it needs method='full'. Train it first, and name that run.": (
-            config.model in TINY and config.method != "full"
+        f"{config.model} has yet to be trained, so it needs method='full'. Train it first, and name that run.": (
+            built_in and config.method != "full"
         ),
         "distill_hidden needs a teacher. Name one, or leave it out.": config.distill_hidden and not config.teacher,
         f"merge=False applies to LoRA and QLoRA, but method is {config.method!r}. Leave it out.": (
@@ -128,7 +136,7 @@ def checked_skeleton(source: Source, config: Config) -> PreTrainedModel:
         ) from None
     if not head_names(skeleton):
         raise InputError(f"Cannot tell the body from the head of {source.location}. Choose another model.")
-    if not linear_layers(skeleton):
+    if not linear_layers(skeleton) and not hasattr(source.config, "student"):
         raise InputError(f"{source.location} has no linear layers outside its head. Choose another model.")
     if config.method in ("lora", "qlora"):
         lora_targets(skeleton, config.lora_targets)
@@ -174,7 +182,7 @@ def check_tokenizer(
             "overlap_loss needs pairs of texts, and an encoder with a separator token that has, and keeps, two "
             "layers or more. Give overlap_loss=0."
         )
-    if config.distill_hidden and not blocks(skeleton):
+    if config.distill_hidden and (not blocks(skeleton) or isinstance(source.config, StaticConfig)):
         raise InputError(f"{source.location} has no blocks, whose states distill_hidden compares. Leave it out.")
     if config.trim_vocabulary and (obstacle := trimming_obstacle(tokenizer)):
         raise InputError(f"The vocabulary of {source.location} cannot be trimmed: {obstacle}. Leave that out.")

@@ -17,10 +17,12 @@ from ..data.splits import Splits, sample_rows
 from ..data.task import joined_texts, labels_of
 from ..models.architectures import ARCHITECTURES
 from ..models.source import Source
+from ..models.static import StaticConfig
 from ..models.tiny import tiny_of
 from ..objectives.base import Objective, Supervised
 from ..objectives.table import checked_length
 from ..sparsity.table import prunes_in_training
+from ..training.students import STUDENTS, student_defaults
 
 # %% ../../nbs/api/runs/defaults.ipynb #6cdb0f1d
 def default_lr(width: int, method: str, brittle: bool = False) -> float:
@@ -34,6 +36,8 @@ def default_epochs(rows: int) -> int:
 
 
 def _for_tiny(source: Source, fresh_head: bool, rows: int) -> dict[str, Any]:
+    if fresh_head and (student := STUDENTS.get(getattr(source.config, "student", ""))):
+        return student_defaults(student, source.config, rows)
     if (tiny := tiny_of(source)) is None:
         return {}
     found: dict[str, Any] = {"max_length": source.longest}
@@ -49,7 +53,7 @@ def _for_fitted_start(config: Config, source: Source, splits: Splits, rows: int,
     "The second edition's rules for classification and regression."
     assert splits.train is not None
     found: dict[str, Any] = {"temperature_scaling": labels_of(splits.train).dtype.kind == "i" or None}
-    if source.blank or tiny_of(source):
+    if source.blank or tiny_of(source) or isinstance(source.config, StaticConfig):
         return found
     found |= {"head_start": "fitted", "lazy_embeddings": config.method == "full" or None}
     if config.head_start == "random":

@@ -7,7 +7,7 @@ __all__ = ['training_rows', 'float_source', 'Start', 'start_model', 'freeze_belo
 
 # %% ../../nbs/api/runs/learning.ipynb #b93dbdf8
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +16,16 @@ from datasets import Dataset
 from torch import nn
 
 from ..backends.base import LOOSE, TIGHT, check_agreement, probe_tokens, stock_outputs
-from ..backends.predictor import Predictor
+from ..backends.predictor import Predictor, folder_of_variant
 from ..config.files import Result
 from ..config.messages import say
+from ..data.splits import sample_rows
 from ..data.task import labels_of, make_split, texts_of
 from ..data.unlabelled import augmented
 from ..models.adapters import add_lora, float_model
 from ..models.cache import WORTH_CACHING, cached_arrays
 from ..models.layers import blocks, unwrap
 from ..models.loading import load_model, load_tokenizer, require_head, save_model
-from ..models.networks import Network
 from ..models.source import Source
 from ..objectives.base import Examples
 from ..quantization.bnb import load_quantized
@@ -38,23 +38,38 @@ from ..training.events import Events
 from ..training.fit import Job, fit
 from ..training.head_start import fit_head
 from ..training.parallel import on_rank_zero
+from ..training.students import start_student
 
-# %% ../../nbs/api/runs/learning.ipynb #2c4114d5
-def _ask(source: Source, rows: Dataset, with_states: bool, device: str) -> dict[str, np.ndarray]:
-    say(f"Asking the teacher {source.location} about {len(rows):,} rows")
-    teacher = Predictor(source, device=device)
-    assert isinstance(teacher.network, Network)
-    return run_teacher(teacher.network, teacher.objective.encode(teacher.tokenizer, rows, True).tokens, with_states)
+# %% ../../nbs/api/runs/learning.ipynb #94286267
+_PART = 4096
+
+
+def _ask(teacher: Predictor, rows: Dataset, with_states: bool) -> dict[str, np.ndarray]:
+    tokens = teacher.objective.encode(teacher.tokenizer, rows, teacher.objective.head != "classifier").tokens
+    return run_teacher(teacher.network, tokens, with_states)
+
+
+def _answers(source: Source, rows: Dataset, with_states: bool, device: str) -> dict[str, np.ndarray]:
+    teacher, found = cache(partial(Predictor, source, device=device)), []
+    size = _PART if source.head == "classifier" else len(rows)
+
+    def ask(part: Dataset, start: int) -> dict[str, np.ndarray]:
+        say(f"Asking the teacher {source.location} about rows {start + 1:,} to {start + len(part):,} of {len(rows):,}")
+        return _ask(teacher(), part, with_states)
+
+    for start in range(0, len(rows), size):
+        part = rows.select(range(start, min(start + size, len(rows))))
+        key, asking = [source.revision, source.saved, with_states, texts_of(part)], partial(ask, part, start)
+        found.append(cached_arrays("teachers", key, asking) if len(rows) >= WORTH_CACHING else asking())
+    return {name: np.concatenate([each[name] for each in found]) for name in found[0]}
 
 
 def _teacher_outputs(plan: Plan, rows: Dataset) -> TeacherOutputs:
-    taught, with_states, labels = TeacherOutputs(), plan.config.distill_hidden > 0, plan.task.labels
-    for source in plan.teachers:
-        ask = partial(_ask, source, rows, with_states, plan.config.device)
-        key = [source.revision, source.saved, with_states, texts_of(rows)]
-        answers = cached_arrays("teachers", key, ask) if len(rows) >= WORTH_CACHING else ask()
+    config, taught, labels = plan.config, TeacherOutputs(), plan.task.labels
+    for name, source in zip(config.teacher, plan.teachers, strict=True):
         order = require_head(source, labels, "teacher", plan.objective.problem_type)[: len(labels)]
-        taught.add(answers, order or slice(None))
+        asked = plan.saved(folder_of_variant(name, config.teacher_variant)) if config.teacher_variant else source
+        taught.add(_answers(asked, rows, config.distill_hidden > 0, config.device), order or slice(None))
     return taught
 
 # %% ../../nbs/api/runs/learning.ipynb #37d5d37a
@@ -64,7 +79,7 @@ def training_rows(plan: Plan) -> tuple[Examples, TeacherOutputs | None]:
     if not (plan.unlabelled or config.augment):
         return plan.examples(train, training=True), _teacher_outputs(plan, train) if plan.teachers else None
     own = texts_of(train)
-    more = plan.unlabelled + augmented(own + plan.unlabelled, config.augment, config.seed)
+    more = plan.unlabelled + augmented(own + plan.unlabelled, config.augment, config.seed, config.defaults != 1)
     texts, *pairs = map(list, zip(*own, *more, strict=True))
     labels = labels_of(train)
     labels = np.concatenate([labels, np.zeros(len(more), labels.dtype)])
@@ -104,6 +119,10 @@ def start_model(plan: Plan, source: Source, scratch: Path) -> Start:
     if config.method != "qlora":
         model = load_model(plain, labels, device, spare_labels=config.method == "none")
         model.config.problem_type = problem_type or model.config.problem_type
+        if source.blank and hasattr(source.config, "student") and plan.teachers:
+            say(f"Starting {config.model} from its teacher")
+            rows = plan.examples(sample_rows(plan.splits.train, 1024, config.seed), training=True)
+            start_student(model, plan.tokenizer, plan.teachers[0], plan.objective, rows.tokens)
         return Start(model, plain if plain is source else scratch / "merged", inherited_masks(model), fresh_head)
     model = load_quantized(
         plain, "bnb8" if config.bits == 8 else config.quant_type, device, config.double_quant, labels

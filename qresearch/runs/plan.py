@@ -16,6 +16,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from ..backends.base import probe_tokens
+from ..backends.predictor import folder_of_variant
 from ..backends.quantizers import resolve_quantizers
 from ..config.errors import InputError
 from ..config.messages import say
@@ -51,6 +52,7 @@ from ..sparsity.calibration import Calibration
 from ..sparsity.table import prunes_in_training, resolve_pruning
 from ..training.arguments import step_counts
 from ..training.events import check_trackers
+from ..training.students import is_student, student_source
 
 # %% ../../nbs/api/runs/plan.ipynb #231c157d
 @dataclass(frozen=True)
@@ -147,6 +149,14 @@ def _own_tokenizer(source: Source, splits: Splits, unlabelled: list[Row]) -> Pre
     return train_bpe([text for row in rows for text in row], source.config.vocab_size, segment_ids)
 
 
+def _student(config: Config, splits: Splits, unlabelled: list[Row]) -> tuple[Source, PreTrainedTokenizerBase]:
+    if splits.train is None:
+        raise InputError(f"{config.model} has yet to be trained, and there is no train split. Add one.")
+    teacher = find_model(config.teacher[0], config.trust_remote_code) if config.teacher else None
+    rows = texts_of(sample_rows(splits.train, 50_000, seed=0)) + unlabelled[:50_000]
+    return student_source(str(config.model), config.dimensions, teacher, rows, config.max_length)
+
+
 def _choice(config: Config, task: Task) -> Choice | None:
     by_trials = config.model == "auto" and not any(Path("auto", name).exists() for name in ("config.json", "run.json"))
     if not issubclass(OBJECTIVES[task.objective], Supervised):
@@ -160,9 +170,9 @@ def _choice(config: Config, task: Task) -> Choice | None:
     return None if config.model else default_model(task, config)
 
 
-def _tokenizer(config: Config, source: Source, splits: Splits, more: list[Row]) -> tuple[Any, int, list[str]]:
+def _tokenizer(config: Config, source: Source, splits: Splits, more: list[Row], own: Any) -> tuple[Any, int, list[str]]:
     "With the count of its tokens that the model has embeddings for, and any caution."
-    tokenizer = _own_tokenizer(source, splits, more) if config.model in TINY else load_tokenizer(source)
+    tokenizer = own or (_own_tokenizer(source, splits, more) if config.model in TINY else load_tokenizer(source))
     tokenizer.model_max_length, known = config.max_length, len(tokenizer)
     rows = known if config.defaults == 1 else _table_rows(source)  # Its checkpoints have the table as it came.
     cautions = rowless_tokens(
@@ -195,8 +205,14 @@ def make_plan(config: Config, task: Task, announce: bool = False) -> Plan:
     if (choice := _choice(config, task)) and (announce or not choice.is_downloaded):
         say(str(choice))
     name = choice.model if choice else config.model or kind.defaults.get("model", DEFAULT_MODEL)
-    config = replace(config, model=name, from_scratch=config.from_scratch or name in TINY)
-    source = named_model(name, config.dimensions, trusted)
+    held_out = [rows for role, rows in splits.labelled().items() if role != "train"]
+    unlabelled, left_out = (
+        read_unlabelled(config.unlabelled, task.columns, task.paired, held_out) if config.unlabelled else ([], 0)
+    )
+    config = replace(config, model=name, from_scratch=config.from_scratch or name in TINY or is_student(name))
+    source, own_tokenizer = _student(config, splits, unlabelled) if is_student(name) else (None, None)
+    source = source or named_model(name, config.dimensions, trusted)
+    config = replace(config, max_length=config.max_length or (own_tokenizer and own_tokenizer.model_max_length))
     source = replace(source, wanted=kind.head, blank=config.from_scratch, device_map=config.device_map)
     if config.defaults != 1 or config.method == "none":
         source = source.numbered_like(task.labels)
@@ -204,12 +220,10 @@ def make_plan(config: Config, task: Task, announce: bool = False) -> Plan:
     config = replace(config, **resolve_pruning(config, config.method, skeleton))
     check_needs(config, task, splits, source)
     metric = (task.metrics or kind.metrics)[0]
-    held_out = [rows for role, rows in splits.labelled().items() if role != "train"]
-    unlabelled, left_out = read_unlabelled(config.unlabelled, task, held_out) if config.unlabelled else ([], 0)
     if config.selection_only and splits.validation is not None:
         splits = replace(splits, reported={"selection": splits.validation}, unlabelled={})
     config = with_defaults(config, source, splits, metric, _needs_head(source, task), kind, len(unlabelled))
-    tokenizer, known, cautions = _tokenizer(config, source, splits, unlabelled)
+    tokenizer, known, cautions = _tokenizer(config, source, splits, unlabelled, own_tokenizer)
     objective = objective_for(task, source, tokenizer, config)
     source = replace(source, new_rows=(known, len(tokenizer)) if len(tokenizer) > known else None)
     check_tokenizer(config, task.paired, source, tokenizer, skeleton)
@@ -218,6 +232,8 @@ def make_plan(config: Config, task: Task, announce: bool = False) -> Plan:
     quantize = resolve_quantizers(config, source, skeleton, tokenizer, splits.train is not None, kind.graph_obstacle)
     config = replace(config, quantize=quantize)
     teachers = [finished_model(name, "teacher", trusted, objective, tokenizer) for name in config.teacher]
+    for name in config.teacher if config.teacher_variant else ():
+        folder_of_variant(name, config.teacher_variant)
     named = config.baseline
     baseline = finished_model(named, "baseline", trusted, objective, tokenizer) if isinstance(named, str) else None
     found = (objective, metric, source, tokenizer, hardware, teachers, baseline)

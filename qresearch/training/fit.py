@@ -60,7 +60,9 @@ class Job:
         if self.config.compile:  # The compiler cannot trace our attention and kernels, and brings its own.
             return self.objective.network(self.model, packing=False, matmul=None)
         shape = unwrap(self.model).config
-        slight = hasattr(shape, "tiny") and shape.hidden_size < 256  # oneDNN's call would cost more than it saves.
+        slight = (
+            hasattr(shape, "tiny") or hasattr(shape, "student")
+        ) and shape.hidden_size < 256  # oneDNN's call would cost more than it saves.
         return self.objective.network(self.model, self.config.packing, "default" if slight else self.hardware.matmul)
 
 

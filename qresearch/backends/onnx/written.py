@@ -92,7 +92,8 @@ class _Writer:
             )
         states = self.node("Sum", *parts)
         states = self.graph.norm(self.part(paths.first_norm), states) if paths.first_norm else states
-        return self.graph.product(self.part(paths.widening), states) if paths.widening else states
+        widening = dict(self.model.base_model.named_modules()).get(paths.widening)  # ELECTRA may have none.
+        return self.graph.product(widening, states) if widening else states
 
     @cached_property
     def waves(self) -> list[str]:

@@ -6,14 +6,16 @@
 __all__ = ['Model', 'Budget']
 
 # %% ../../../nbs/api/studies/shrink/budget.ipynb #ea4a727e
+import math
 from dataclasses import dataclass
 from typing import Any
 
-from ...objectives.metrics import merit
+from ...objectives.metrics import is_loss, merit
 from ...report.style import factor
 
 # %% ../../../nbs/api/studies/shrink/budget.ipynb #89282bb7
 Model = dict[str, Any]
+_SHARE, _SPREAD = 0.5, 0.25
 
 
 @dataclass(frozen=True)
@@ -25,28 +27,44 @@ class Budget:
     max_bytes: float | None = None
     min_speedup: float | None = None
     margin: float = 1.0
+    prefer: str = "size"
 
-    def misses(self, model: Model, margin: float | None = None) -> list[str]:
+    def drop(self, model: Model) -> tuple[float, float]:
+        "What `model` probably loses on new rows, and the standard error of that."
+        unit, (low, high) = factor(self.metric), model["difference"]["interval"]
+        seen, variance = -unit * merit(model["difference"]["value"], self.metric), (unit * (high - low) / 3.92) ** 2
+        variance += 0 if is_loss(self.metric) else 2 * (unit / model.get("rows", math.inf)) ** 2
+        if model.get("expected") is None:
+            return seen, math.sqrt(variance)
+        expected = max(-unit * merit(model["expected"], self.metric), 0)
+        spread = (_SPREAD * expected + unit / 1000) ** 2
+        trust = spread / (spread + variance)
+        return trust * seen + (1 - trust) * _SHARE * expected, math.sqrt(trust * variance)
+
+    def at_worst(self, model: Model) -> float:
+        drop, error = self.drop(model)
+        return drop + self.margin * error
+
+    def misses(self, model: Model, reported: bool = False) -> list[str]:
         "The limits that `model` does not keep. It has `difference`, `bytes` and `speedup`."
-        margin, (low, high) = self.margin if margin is None else margin, model["difference"]["interval"]
-        drop = factor(self.metric) * (margin * (high - low) / 3.92 - merit(model["difference"]["value"], self.metric))
+        seen = -factor(self.metric) * merit(model["difference"]["value"], self.metric)
+        drop, spare = (seen, 0) if reported else (self.at_worst(model), 0.05 * self.margin)
         missed = {
             "max_drop": self.max_drop is not None and drop > self.max_drop + 1e-9,
             "max_bytes": self.max_bytes is not None and model["bytes"] > self.max_bytes,
-            "min_speedup": self.min_speedup is not None and model["speedup"] < self.min_speedup * (1 + 0.05 * margin),
+            "min_speedup": self.min_speedup is not None and model["speedup"] < self.min_speedup * (1 + spare),
         }
         return [name for name, holds in missed.items() if holds]
 
+    def cost(self, model: Model) -> float:
+        "What is to be least."
+        return model["ship_bytes"] if self.prefer == "size" else -model["speedup"]
+
     def best(self, models: list[Model]) -> Model | None:
-        "With `max_drop`, the smallest that meets the budget; without, the one that scores best."
+        "With `max_drop`, the smallest or the fastest that meets the budget; without, the one that loses least."
 
         def rank(model: Model) -> tuple[float, float]:
-            score = merit(model["difference"]["value"], self.metric)
-            return (score, -model["bytes"]) if self.max_drop is None else (-model["bytes"], score)
+            order = self.cost(model), self.drop(model)[0]
+            return order[::-1] if self.max_drop is None else order
 
-        return max((model for model in models if not self.misses(model)), key=rank, default=None)
-
-    def ceiling(self, models: list[Model]) -> float:
-        "The size above which a further model cannot win."
-        leader = self.best(models) if self.max_drop is not None else None
-        return leader["bytes"] if leader else self.max_bytes or float("inf")
+        return min((model for model in models if not self.misses(model)), key=rank, default=None)
