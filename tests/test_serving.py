@@ -20,6 +20,7 @@ from helpers import TEXTS, write_lines
 from peft import AutoPeftModelForSequenceClassification
 
 import qresearch as qr
+from qresearch.backends.onnx.runtime import open_session
 from qresearch.cli.main import main
 from qresearch.models.toys import toy_texts
 
@@ -157,6 +158,9 @@ def test_at_90_percent_the_matrices_take_a_quarter_of_their_bytes(quick, toys):
     sizes.append(matrix_bytes((small := qr.quantize(loaded, "int8", out="sparse")).source.folder))
     assert sizes[1] <= sizes[0] / 4 and small.census()["sparsity"] == pytest.approx(0.9, abs=1e-3)
     np.testing.assert_allclose(small.outputs(texts), loaded.outputs(texts), atol=0.15)
+    for name in ("dense", "sparse"):
+        open_session(Path(name, "model.onnx"), optimized_model_filepath=f"{name}.onnx")
+    assert len(onnx.load("sparse.onnx").graph.node) == len(onnx.load("dense.onnx").graph.node), "no call decodes them"
 
 
 def test_an_exported_onnx_folder_is_whole(dense, capsys):

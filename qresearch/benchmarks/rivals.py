@@ -70,9 +70,8 @@ def fasttext(entry: Entry) -> Predict:
             ]
             write_text(Path(scratch, name), "".join(np.random.default_rng(0).permutation(lines)))
         tuning = {"autotuneValidationFile": f"{scratch}/validation", "autotuneDuration": round(entry.seconds)}
-        model = library.train_supervised(
-            f"{scratch}/train", **tuning, autotuneModelSize="2M", thread=entry.threads, verbose=0
-        )
+        model = library.train_supervised(f"{scratch}/train", **tuning, thread=entry.threads, verbose=0)
+        model.quantize(f"{scratch}/train", qnorm=True, retrain=True, cutoff=20_000, thread=entry.threads, verbose=0)
     model.save_model(str(entry.folder / "model.ftz"))
     model = library.load_model(str(entry.folder / "model.ftz"))
     return lambda rows: [

@@ -30,7 +30,6 @@ from ..report.scoreboard import scoreboard_report
 from ..runs.experiment import run_task
 from ..runs.folder import file_stem
 from ..runs.plan import Plan
-from ..runs.record import open_run
 from ..studies.settings import OwnParameters, analysis_folder, call_of, split_settings, write_analysis
 from ..studies.shrink import Shrunk, baseline_plan, shrink
 from ..studies.shrink.budget import Budget
@@ -91,7 +90,6 @@ def _scored_search(found: Shrunk, plan: Plan) -> Result:
         Budget(**result["budget"]), models, np.array(said[1:]), said[0], truths, min(300, len(truths) // 2)
     )
     kept = {key: result[key] for key in ("winner", "seconds", "baseline_seconds", "data")}
-    kept["baseline_threads"] = open_run(found.baseline.path).result["environment"]["threads"]
     return kept | {"metric": plan.metric, "baseline": front[0], "models": front[1:], "holding": rates}
 
 

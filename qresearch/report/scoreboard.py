@@ -165,18 +165,11 @@ def scoreboard_report(result: Result, path: Path) -> Report:
     )
     tuned = f"{settings['tuning_seconds']:g} seconds" if settings["tuning_seconds"] else "as long as our search"
     method = (
-        f"Each search had {searched}, and one seed. fastText tuned itself for {tuned}, for a quantized file of at "
-        "most 2 MB. "
-        "TF-IDF has words and pairs of words, and a linear SVM. model2vec and SetFit start from the baseline's "
-        "encoder; SetFit gets "
-        "1,600 pairs, and at most 10,000 rows. Speed is from text to label, on the CPU. Our seconds include the "
-        "baseline's."
+        f"Each search had {searched}, and one seed. fastText tuned itself for {tuned}, and was quantized to 20,000 "
+        "features. TF-IDF has words and pairs of words, and a linear SVM. model2vec and SetFit start from the "
+        "baseline's encoder; SetFit gets 1,600 pairs, and at most 10,000 rows. Speed is from text to label, on the "
+        "CPU. Our seconds include the baseline's."
     )
-    if fewer := {task["baseline_threads"] for task in tasks} - {result["environment"]["threads"]}:
-        method += (
-            f" The baselines were trained beforehand, on {min(fewer)} of the {result['environment']['threads']} "
-            "threads."
-        )
     call = "from qresearch.benchmarks.scoreboard import scoreboard\n\n" + result["call"].removeprefix("qr.") + ".save()"
     sections = {
         "answer": _answer(tasks, settings["max_drop"]),

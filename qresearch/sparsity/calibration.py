@@ -86,6 +86,10 @@ def _collect(layers: dict[str, nn.Module], stack: ExitStack) -> dict[str, Tensor
     return hessians
 
 # %% ../../nbs/api/sparsity/calibration.ipynb #45b8a633
+class _Recorded(Exception):
+    "Raised to leave a model at its last block."
+
+
 def _recorded_calls(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, list[tuple[tuple, dict[str, Any]]]]:
     calls: list[tuple[tuple, dict[str, Any]]] = []
     first: list[Tensor] = []
@@ -94,9 +98,9 @@ def _recorded_calls(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor,
         first.extend(args[: not calls])
         calls.append((args[1:], kwargs))
         if len(calls) == len(blocks(model)):
-            raise StopIteration
+            raise _Recorded
 
-    with ExitStack() as stack, suppress(StopIteration):
+    with ExitStack() as stack, suppress(_Recorded):
         for block in blocks(model):
             stack.enter_context(block.register_forward_pre_hook(record, with_kwargs=True))
         unwrap(model).base_model(**batch, use_cache=False)

@@ -63,7 +63,7 @@ def student_defaults(student: Student, config: Any, rows: int) -> dict[str, Any]
     if isinstance(config, StaticConfig):
         found = {"lr": student.lr, "batch_size": 128, "epochs": min(max(round(1e5 / rows), 2), 40), "precision": "fp32"}
     else:
-        found = {"lr": student.lr * min(384 / config.hidden_size, 1) ** 2, "batch_size": 32}
+        found = {"lr": student.lr * min(narrower := 384 / config.hidden_size, narrower**2, 3), "batch_size": 32}
         found["epochs"] = min(max(round(3e4 / rows), 1), 10)
     return found | {"head_lr_factor": 1}
 

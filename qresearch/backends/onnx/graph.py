@@ -36,10 +36,6 @@ def unpack_nibbles(packed: Tensor, inputs: int) -> Tensor:
 HIDDEN = -1e30  # Added to the attention scores of what a token must not see.
 
 
-def _zero_byte(codes: np.ndarray) -> np.ndarray:
-    return np.array([0x88 if codes.dtype == np.uint8 else 0], codes.dtype)
-
-
 class Graph:
     "Collects the nodes that compute `model` under `recipe`."
 
@@ -106,14 +102,16 @@ class Graph:
 
     def _without_zeros(self, name: str, codes: np.ndarray) -> str:
         "Where it saves a tenth or more, store only the bytes that are not zero, and a bit for each byte."
-        kept = codes != (zero := _zero_byte(codes))
+        kept = codes != (zero := np.array([0x88 if codes.dtype == np.uint8 else 0], codes.dtype))
         if codes.size / 8 + kept.sum() + 1024 > 0.9 * codes.size:
             return self.store(name, codes)
         mask = self.store(f"{name}:mask", np.packbits(kept.ravel())[:, None])
         bits = self.node("BitwiseAnd", mask, self.store("bit_values", 128 >> np.arange(8, dtype=np.uint8)))
-        places = self.node("Reshape", self.node("NonZero", self.node("Reshape", bits, [-1])), [-1])
-        blank = self.node("ConstantOfShape", [codes.size], value=numpy_helper.from_array(zero))
-        whole = self.node("ScatterElements", blank, places, self.store(f"{name}:values", codes[kept]))
+        bits = self.node("Cast", self.node("Sign", self.node("Reshape", bits, [-1])), to=TensorProto.INT32)
+        # NonZero would take less memory, but ONNX Runtime would run it at every call.
+        places = self.node("Mul", self.node("CumSum", bits, 0), bits)
+        whole = self.node("Gather", self.store(f"{name}:values", np.concatenate([zero, codes[kept]])), places)
+        whole = self.node("Slice", whole, [0], [codes.size]) if codes.size % 8 else whole
         return self.node("Reshape", whole, self.store(f"{name}:shape", codes.shape))
 
     def lookup(self, layer: Any, ids: str | list[int]) -> str:
@@ -211,8 +209,8 @@ def stored_arrays(file: Path) -> dict[str, np.ndarray]:
     stored = {found.name: numpy_helper.to_array(found) for found in onnx.load(file).graph.initializer}
     for name in [name.removesuffix(":mask") for name in stored if name.endswith(":mask")]:
         mask, values, shape = (stored.pop(f"{name}:{part}") for part in ("mask", "values", "shape"))
-        stored[name] = np.full(shape, _zero_byte(values)[0])
-        stored[name][np.unpackbits(mask, count=shape.prod()).view(bool).reshape(shape)] = values
+        stored[name] = np.full(shape, values[0])
+        stored[name][np.unpackbits(mask, count=shape.prod()).view(bool).reshape(shape)] = values[1:]
     return stored
 
 

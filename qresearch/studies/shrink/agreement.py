@@ -23,7 +23,7 @@ from ...objectives.base import Objective
 from ...runs.evaluation import answer_rows, scoring_objective
 
 # %% ../../../nbs/api/studies/shrink/agreement.ipynb #f6121e97
-def probe_rows(validation: Dataset, labels: list[str], count: int = 3000) -> Dataset:
+def probe_rows(validation: Dataset, labels: list[str], count: int = 2000) -> Dataset:
     rows, chance = texts_of(sample_rows(validation, count, seed=0)), random.Random(0)
     unspaced = is_unspaced([text for row in rows for text in row])
 

@@ -110,7 +110,7 @@ class Candidates:
         affordable = (
             (self.clock.allowed - working_seconds(self.baseline.path / "events.jsonl")) / 4 * self.clock.teacher_speed
         )
-        copies = min(math.ceil(rows / (1 if rung.family == "slim" else 3) / self._own), affordable // self._own, 60)
+        copies = min(math.ceil(rows / (1 if rung.family == "slim" else 4) / self._own), affordable // self._own, 60)
         return Candidate(name, rung, rows, int(max(copies, 1)) * self._own)
 
     def fitted(self, rung: Rung) -> Candidate | None:
@@ -173,7 +173,8 @@ class Candidates:
             why = f"failed: {run.why}" if isinstance(run, Failure) else "given up: it would not have ended in time"
             return found | {"outcome": why, "seconds": ahead + time.monotonic() - began}
         base, variants = run.result["baseline"], run.result["variants"]
-        for name in variants:
+        rounded = [name for name in variants if name in config.quantize]  # A float variant is larger and slower.
+        for name in rounded or variants:
             if (config.method != "none" or name != run.result["main"]) and variants[name]["bytes"] < base["bytes"]:
                 model = {"candidate": candidate.name, "rows": run.result["data"]["rows"]["selection"]}
                 model |= self.witness.on(run.path / name) if self.witness else {}
@@ -254,4 +255,4 @@ class Candidates:
     def _priority(self, candidate: Candidate) -> float:
         """The trimmed baseline is sure to be good, and is needed only if no student is: it comes last, in time that is
         kept for it."""
-        return math.inf if candidate.rung.family == "rounded" else self.seconds(candidate)
+        return math.inf if candidate.rung.family == "rounded" else self.clock.seconds(candidate.rung, candidate.rows, 0)

@@ -51,7 +51,7 @@ class Clock:
         return 3 * self.per_work * rung.work + _LOOP.get(rung.family, 3e-4)
 
     def overhead(self, family: str) -> float:
-        return self.overheads.get(family, max(self.overheads.values(), default=0))
+        return self.overheads.get(family, min(self.overheads.values(), default=0) / (2 if family in _LOOP else 1))
 
     def seconds(self, rung: Rung, rows: int, distinct: int) -> float:
         "To train `rung` on `rows` rows, of which `distinct` differ, and to measure it."

@@ -41,7 +41,7 @@ def _named(model: str, **sizes: int) -> dict[str, Any]:
 def static_rungs(pieces: int, labels: int) -> list[Rung]:
     "`pieces` is the most that the texts can use."
     found = []
-    for vocabulary, narrow, wide in ((4096, 32, 0), (4096, 32, 64), (8192, 64, 192)):
+    for vocabulary, narrow, wide in ((4096, 32, 0), (4096, 32, 64), (8192, 64, 192), (16384, 96, 384)):
         values = _named(
             "static-conv" if wide else "static", vocab_size=vocabulary, embedding_size=narrow, hidden_size=wide or 64
         )
