@@ -186,6 +186,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'qresearch/backends/onnx/graph.py'),
                                                'qresearch.backends.onnx.graph.Graph.store': ( 'backends/onnx/graph.html#graph.store',
                                                                                               'qresearch/backends/onnx/graph.py'),
+                                               'qresearch.backends.onnx.graph._zero_byte': ( 'backends/onnx/graph.html#_zero_byte',
+                                                                                             'qresearch/backends/onnx/graph.py'),
                                                'qresearch.backends.onnx.graph.pack_nibbles': ( 'backends/onnx/graph.html#pack_nibbles',
                                                                                                'qresearch/backends/onnx/graph.py'),
                                                'qresearch.backends.onnx.graph.stored_arrays': ( 'backends/onnx/graph.html#stored_arrays',

@@ -36,6 +36,10 @@ def unpack_nibbles(packed: Tensor, inputs: int) -> Tensor:
 HIDDEN = -1e30  # Added to the attention scores of what a token must not see.
 
 
+def _zero_byte(codes: np.ndarray) -> np.ndarray:
+    return np.array([0x88 if codes.dtype == np.uint8 else 0], codes.dtype)
+
+
 class Graph:
     "Collects the nodes that compute `model` under `recipe`."
 
@@ -46,6 +50,7 @@ class Graph:
         self.stored: dict[str, TensorProto] = {}
         self.absent: dict[str, onnx.ValueInfoProto] = {}
         self.smoothed: set[str] = set()  # The values that their makers have smoothed.
+        self.sizes: list[onnx.ValueInfoProto] = []
         self._codes: dict[str, str] = {}
         self._wide: dict[str, tuple[str, str]] = {}
         self._bytes: dict[tuple[str, InputGrid], tuple[str, str | None]] = {}
@@ -102,16 +107,18 @@ class Graph:
 
     def _without_zeros(self, name: str, codes: np.ndarray) -> str:
         "Where it saves a tenth or more, store only the bytes that are not zero, and a bit for each byte."
-        kept = codes != (zero := np.array([0x88 if codes.dtype == np.uint8 else 0], codes.dtype))
+        kept = codes != (zero := _zero_byte(codes))
         if codes.size / 8 + kept.sum() + 1024 > 0.9 * codes.size:
             return self.store(name, codes)
         mask = self.store(f"{name}:mask", np.packbits(kept.ravel())[:, None])
         bits = self.node("BitwiseAnd", mask, self.store("bit_values", 128 >> np.arange(8, dtype=np.uint8)))
-        bits = self.node("Cast", self.node("Sign", self.node("Reshape", bits, [-1])), to=TensorProto.INT32)
-        # NonZero would take less memory, but ONNX Runtime would run it at every call.
-        places = self.node("Mul", self.node("CumSum", bits, 0), bits)
-        whole = self.node("Gather", self.store(f"{name}:values", np.concatenate([zero, codes[kept]])), places)
-        whole = self.node("Slice", whole, [0], [codes.size]) if codes.size % 8 else whole
+        places = self.node("NonZero", self.node("Reshape", bits, [-1]))
+        # Without this size, ONNX Runtime would find the places anew at every call.
+        self.sizes.append(helper.make_tensor_value_info(places, TensorProto.INT64, [1, int(kept.sum())]))
+        blank = self.node("ConstantOfShape", [codes.size], value=numpy_helper.from_array(zero))
+        whole = self.node(
+            "ScatterElements", blank, self.node("Reshape", places, [-1]), self.store(f"{name}:values", codes[kept])
+        )
         return self.node("Reshape", whole, self.store(f"{name}:shape", codes.shape))
 
     def lookup(self, layer: Any, ids: str | list[int]) -> str:
@@ -199,7 +206,9 @@ class Graph:
             helper.make_node("Identity", [value], [end.name]) for value, end in outputs.items() if value != end.name
         ]
         inputs, stored = [*inputs, *self.absent.values()], list(self.stored.values())
-        graph = helper.make_graph([*self.nodes, *ends], "model", inputs, list(outputs.values()), stored)
+        graph = helper.make_graph(
+            [*self.nodes, *ends], "model", inputs, list(outputs.values()), stored, value_info=self.sizes
+        )
         versions = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, opset_imports=versions, ir_version=11, producer_name="qresearch")
 
@@ -209,8 +218,8 @@ def stored_arrays(file: Path) -> dict[str, np.ndarray]:
     stored = {found.name: numpy_helper.to_array(found) for found in onnx.load(file).graph.initializer}
     for name in [name.removesuffix(":mask") for name in stored if name.endswith(":mask")]:
         mask, values, shape = (stored.pop(f"{name}:{part}") for part in ("mask", "values", "shape"))
-        stored[name] = np.full(shape, values[0])
-        stored[name][np.unpackbits(mask, count=shape.prod()).view(bool).reshape(shape)] = values[1:]
+        stored[name] = np.full(shape, _zero_byte(values)[0])
+        stored[name][np.unpackbits(mask, count=shape.prod()).view(bool).reshape(shape)] = values
     return stored
 
 
