@@ -19,11 +19,12 @@ from qresearch.report.page import Report, table, tag
 
 
 class Entry(NamedTuple):
-    """The `notebook` is executed with each of `calls`, and the pages are joined."""
+    """The `notebook` is executed with each of `calls`, and the pages are joined; or those `beside` its own page."""
 
     about: str
     notebook: str
     calls: list[dict[str, object]]
+    beside: tuple[str, ...] = ()
 
 
 FOLDER = Path(__file__).parent
@@ -32,15 +33,17 @@ FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FIRST_DEFAULTS = {"defaults": 1}  # See "Editions of the defaults" in docs/training.md.
 NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
+SCOREBOARD = {"search_minutes": 5, "tuning_seconds": 20}
 REPORTS = {
     "rte": Entry("One run with the defaults on RTE: dense and int8", "train", [{"task": "rte"}]),
+    "scoreboard": Entry(
+        "shrink on six tasks, beside TF-IDF, fastText, model2vec and SetFit", "scoreboard", [SCOREBOARD]
+    ),
     "shrink": Entry(
-        "The smallest model within one point of MiniLM, on emotion and on SST-2",
-        "shrink",
-        [
-            {"task": "emotion", "max_drop": 1} | FIRST_DEFAULTS,
-            {"task": "sst2", "max_drop": 1, "epochs": 1, "minutes": 35} | FIRST_DEFAULTS,
-        ],
+        "Two of the scoreboard's searches: emotion and SST-2",
+        "scoreboard",
+        [SCOREBOARD],
+        ("emotion/report.html", "sst2/report.html"),
     ),
     "glue": Entry(
         "Four GLUE tasks: dense, pruned and int8, beside published figures",
@@ -128,13 +131,13 @@ REPORTS = {
 }
 
 
-def rendered(notebook: str, call: dict[str, object]) -> str:
+def rendered(notebook: str, call: dict[str, object]) -> Path:
     """The page whose path the notebook's last cell prints."""
     with tempfile.TemporaryDirectory() as scratch:
         source = FOLDER.parent / "nbs" / f"{notebook}.ipynb"
         executed = papermill.execute_notebook(source, Path(scratch, source.name), call, progress_bar=False)
     printed = "".join(output["text"] for output in executed.cells[-1].outputs if output.get("name") == "stdout")
-    return Path(printed.strip()).read_text(encoding="utf-8")
+    return Path(printed.strip())
 
 
 def one_page(pages: list[str]) -> str:
@@ -157,8 +160,9 @@ def main(names: list[str]) -> None:
     for name in set(names) - {*REPORTS, "index"}:
         sys.exit(f"There is no report {name!r}. {suggestion(name, REPORTS)}")
     for name in (name for name in names or REPORTS if name != "index"):
-        _, notebook, calls = REPORTS[name]
-        pages = [rendered(notebook, call) for call in calls]
+        _, notebook, calls, beside = REPORTS[name]
+        files = [rendered(notebook, call) for call in calls]
+        pages = [file.read_text(encoding="utf-8") for file in [files[0].parent / name for name in beside] or files]
         write_text(target := FOLDER / f"{name}.html", one_page(pages))
         print(target)
         if name == "shrink":  # Its first figure is the README's picture.

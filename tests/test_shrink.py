@@ -187,7 +187,7 @@ def test_unlabelled_texts_lose_the_test_rows(again):
 @pytest.mark.slow
 def test_a_language_model_is_cut_by_structured_pruning(toys, corpus):
     given = {name: value for name, value in corpus.items() if name not in ("quantize", "sparsity_curve")}
-    with only("quantized", "trimmed", "structured 60%"):
+    with only("quantized", "trimmed", "structured 80%", "structured 60%", "structured 40%"):
         found = qr.shrink(**given, model=toys("llama", head="causal"), objective="clm", max_new_tokens=2, max_drop=50)
     assert found.met and found.result["winner"]["candidate"].startswith("structured")
 

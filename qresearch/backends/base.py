@@ -16,10 +16,10 @@ from torch import nn
 
 from ..config.errors import InputError
 from ..models.hardware import Hardware
+from ..models.networks import RULED_OUT
 from ..models.source import Source
 from ..models.tokens import Tokens
 from ..objectives.base import Objective
-from ..serving.spans import RULED_OUT
 
 # %% ../../nbs/api/backends/base.ipynb #1ca8dcf8
 class Backend(ABC):

@@ -57,7 +57,7 @@ def save_traced(model: PreTrainedModel, tokenizer: Any, max_length: int, folder:
     example = dict(tokenizer(["a b c", "a"], padding=True, return_tensors="pt"))
     names = [name for name in ("input_ids", "attention_mask", "token_type_ids") if name in example]
     write_json(folder / "inputs.json", names)
-    options = {"input_names": names, "dynamic_axes": {name: {0: "rows", 1: "tokens"} for name in names}}
+    options: dict[str, Any] = {"input_names": names, "dynamic_axes": {name: {0: "rows", 1: "tokens"} for name in names}}
     with warnings.catch_warnings(action="ignore"), using_attention(model.config, "eager"):
         torch.onnx.export(
             model.cpu().eval(), (), folder / "traced.onnx", kwargs=example, opset_version=17, dynamo=False, **options

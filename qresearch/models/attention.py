@@ -198,7 +198,7 @@ def packed_attention(
     if len(layout.lengths) == 1 and not (
         layout.filler or dropout or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
     ):
-        options = {"is_causal": layout.causal and context is None, "enable_gqa": key.shape[1] != query.shape[1]}
+        options: Any = {"is_causal": layout.causal and context is None, "enable_gqa": key.shape[1] != query.shape[1]}
         mixed = nn.functional.scaled_dot_product_attention(query, *(context or (key, value)), scale=scaling, **options)
         return mixed.transpose(1, 2).contiguous(), None
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, *(context or (key, value))))

@@ -12,6 +12,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 
 from ..config.files import Result
+from .front import pareto_front
 from .page import Html, Report, bullets, headline, how_to_repeat, join, section, table, tag
 from qresearch.report.style import (
     change_cell,
@@ -25,7 +26,6 @@ from qresearch.report.style import (
     times,
     with_interval,
 )
-from ..studies.summary import pareto_front
 
 # %% ../../nbs/api/report/scoreboard.ipynb #5aac8881
 def is_matched(rival: Result, models: list[Result]) -> bool:

@@ -6,7 +6,6 @@
 __all__ = ['token_logits', 'greedy_tokens', 'MaskFiller', 'Writer']
 
 # %% ../../nbs/api/serving/language.ipynb #bd99985e
-import math
 from pathlib import Path
 from typing import Any
 
@@ -66,8 +65,9 @@ class Writer(Model):
     def _reply(self, text: str) -> str:
         if frame := self.about.get("frame"):
             text = frame["before"] + (text.strip() if frame["strips"] else text) + frame["after"]
-        ids = self.tokenizer.encode(text, add_special_tokens=not frame).ids or [self.special_id("eos")]
-        stops, longest = self.about.get("stops") or [self.special_id("eos")], self.about.get("longest") or math.inf
+        ids = self.tokenizer.encode(text, add_special_tokens=not frame).ids or [self.special_id("eos") or 0]
+        stops: Any = self.about.get("stops") or [self.special_id("eos")]
+        longest = self.about.get("longest") or 2**31
         if len(ids) >= longest:
             raise ValueError(
                 f"A prompt has {len(ids):,} tokens, and the model has positions for {longest:,}. Shorten it."

@@ -59,7 +59,7 @@ class Runner:
             parts = min(len(rows), len(rows) * length // 256 + 1)
             batches += [rows[part::parts] for part in range(parts)]
         shared_out = self.threads > 1 and len(batches) >= 4 * self.threads
-        session, found = self._single if shared_out else self.session, {}
+        session, found = self._single if shared_out else self.session, dict[int, np.ndarray]()
 
         def run(rows: list[int]) -> None:
             fed = {"input_ids": (batch := np.array([ids[row] for row in rows], np.int64))}

@@ -187,7 +187,7 @@ def _start_embeddings(student: Any, teacher: PreTrainedModel, ids: list[int], ke
         np.r_[seen, np.arange(len(ids)) if at == 0 else chance.choice(seen, len(ids))] for at, seen in enumerate(met)
     ]
     tables = [table - table.mean(1, keepdim=True) for table in tables]
-    sums = sum(table[index] for table, index in zip(tables, met, strict=True))
+    sums = torch.stack([table[index] for table, index in zip(tables, met, strict=True)]).sum(0)
     # A norm takes the mean away, so the directions are turned to lie across it.
     across = torch.linalg.qr(torch.eye(narrow)[:, 1:] - 1 / narrow)[0].t().to(kept.device)
     basis = main_directions(nn.functional.normalize(sums), narrow - 1) @ across

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from ...config.errors import InputError, cause
+from ...models.networks import RULED_OUT
 from ...models.tokens import MODEL_FIELDS, Tokens
 from ...serving.language import greedy_tokens, token_logits
 from ...serving.model import Runner, start_session
-from ...serving.spans import RULED_OUT
 
 # %% ../../../nbs/api/backends/onnx/runtime.ipynb #dc8e6913
 def open_session(graph: Path | bytes, threads: int = 1, **more: Any) -> Any:

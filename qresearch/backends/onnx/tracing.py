@@ -51,9 +51,9 @@ def _rows(name: str, width: int, ids: Tensor) -> Tensor:
 def _with_placeholders(model: nn.Module) -> None:
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Embedding):
-            layer.forward = partial(with_lookup, layer, partial(_rows, name, layer.weight.shape[1]))
+            vars(layer)["forward"] = partial(with_lookup, layer, partial(_rows, name, layer.weight.shape[1]))
         elif isinstance(layer, nn.Linear | Conv1D):
-            layer.forward = partial(_product, name, matrix(layer).shape[0])
+            vars(layer)["forward"] = partial(_product, name, matrix(layer).shape[0])
 
 # %% ../../../nbs/api/backends/onnx/tracing.ipynb #c21de044
 def state_of(model: nn.Module) -> dict[str, Tensor]:

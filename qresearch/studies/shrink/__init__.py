@@ -25,6 +25,7 @@ from ...data.unlabelled import read_unlabelled
 from ...models.hardware import restoring_process
 from ...objectives.base import Supervised
 from ...objectives.metrics import is_loss, merit
+from ...report.front import pareto_front
 from ...report.page import Report
 from ...report.shrink import shrink_report, shrink_verdict
 from ...runs.entry import config_and_task
@@ -41,7 +42,6 @@ from .halving import Standings
 from .labelling import agreement_task
 from .ladder import ladder
 from ..store import STUDY, TRAININGS, Finished, study_folder, write_study
-from ..summary import pareto_front
 from ..workers import POOL, check_backend, pool
 from ...training.events import checked_callbacks, working_seconds
 

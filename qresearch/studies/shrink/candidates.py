@@ -149,7 +149,7 @@ class Candidates:
             with suppress(InputError), quiet():
                 make_plan(config := Config(**values | packaging), plan.task)
                 return config
-        return Config(**values)
+        return Config(**values | ({} if candidate.distinct else _PACKAGINGS[-1]))  # Its run says what is wrong.
 
     def _notes(self, candidate: Candidate) -> Path:
         texts = self.unlabelled and content_hash([Path(self.unlabelled).expanduser()])

@@ -10,6 +10,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...config.errors import InputError
+from ...config.parameters import Config
 from ...data.splits import sample_rows
 from ...data.task import texts_of
 from ...models.architectures import ARCHITECTURES
@@ -18,6 +20,7 @@ from ...quantization.vocabulary import student_tokenizer, trimming_obstacle
 from ...runs.defaults import default_lr
 from ...runs.plan import Plan
 from ...sparsity.masks import prunable
+from ...sparsity.structured import target_shape
 from ...training.students import can_slim
 
 # %% ../../../nbs/api/studies/shrink/ladder.ipynb #bc163980
@@ -57,6 +60,7 @@ TINY_RUNGS = [
 
 # %% ../../../nbs/api/studies/shrink/ladder.ipynb #dae8fc66
 # Shares of the baseline's layers, width, neurons and embedding width; and the most pieces.
+_SLIM: tuple[tuple[float, float, float, float, int], ...]
 _SLIM = ((0, 1 / 3, 1 / 6, 1 / 6, 8192), (0, 2 / 3, 1 / 4, 1 / 4, 8192), (1 / 3, 1, 1 / 3, 1 / 3, 8192))
 _SLIM += ((1 / 2, 1, 1 / 2, 1 / 2, 16384), (2 / 3, 1, 1, 1, 16384))
 
@@ -119,6 +123,10 @@ def ladder(plan: Plan) -> list[Rung]:
     }
     recovery |= {name: getattr(plan.config, name) for name in ("batch_size", "accumulate", "precision")}
     for sparsity in SPARSITIES:
+        try:
+            target_shape(skeleton, sparsity, Config.structures)
+        except InputError:  # Its architecture cannot be cut, or not so far.
+            continue
         values, kept = recovery | {"sparsity": sparsity, "trim_vocabulary": True}, int(body * (1 - sparsity))
         found.append(Rung(f"structured {sparsity:.0%}", "structured", values, kept + table, kept, 2 * rows))
     return found

@@ -32,7 +32,7 @@ def holding_rates(
     for _ in range(rounds):
         drawn, others = np.split(chance.permutation(len(truths)), [count])
         reach = 1.96 * np.std([changes(chance.choice(drawn, count)) for _ in range(20)], 0, ddof=1)
-        seen = [
+        seen: list[Model] = [
             model | {"rows": count, "difference": {"value": change, "interval": [change - far, change + far]}, "at": at}
             for at, (model, change, far) in enumerate(zip(models, changes(drawn), reach, strict=True))
         ]
@@ -40,4 +40,6 @@ def holding_rates(
         for rule, winner in {"ours": budget.best(seen), "plain": min(kept, key=budget.cost, default=None)}.items():
             if winner:
                 held[rule].append(-100 * changes(others)[winner["at"]] <= (budget.max_drop or 0) + 1e-9)
-    return {rule: {"chose": len(found) / rounds, "held": float(np.mean(found or [1]))} for rule, found in held.items()}
+    return {
+        rule: {"chose": len(found) / rounds, "held": float(np.mean(found or [True]))} for rule, found in held.items()
+    }
