@@ -262,9 +262,11 @@ def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shr
             return Shrunk(folder, stored)
         spent = working_seconds(baseline.path / "events.jsonl")
         clock = Clock(spent + 10 * round(planning / 10), 60 * minutes if minutes else spent + max(2 * spent, 600))
+        clock.calibration_rows = plan.config.calibration_rows if "calibration_rows" in given else 128
         witness = None
         if plan.task.objective == "classification" and not (by_agreement or is_loss(plan.metric)):
-            rows = probe_rows(plan.splits.validation, plan.task.labels)
+            speed = baseline.result["variants"][baseline.result["main"]]["examples_per_second"]
+            rows = probe_rows(plan.splits.validation, plan.task.labels, int(min(max(15 * speed, 600), 2000)))
             witness = Witness(baseline.path, plan.task, rows, plan.metric, plan.config.trust_remote_code)
         with quiet():
             standings = Standings(budget, ladder(plan))

@@ -7,6 +7,7 @@ __all__ = ['probe_rows', 'expected_change', 'Witness']
 
 # %% ../../../nbs/api/studies/shrink/agreement.ipynb #8ce1de44
 import random
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -62,6 +63,11 @@ class Witness:
     @cached_property
     def _said(self) -> np.ndarray:
         return self._outputs(self.baseline)[1]
+
+    def prepare(self) -> float:
+        "Ask the baseline, unless that is done. Returns the seconds that it took."
+        began, _ = time.monotonic(), self._said
+        return time.monotonic() - began
 
     def on(self, folder: Path) -> dict[str, float]:
         "The share of the rows on which the variant in `folder` agrees, and the change in its score that is `expected`."

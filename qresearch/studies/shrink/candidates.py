@@ -10,6 +10,7 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ from ..workers import Failure, Spread, attempt
 from ...training.events import Callback, working_seconds
 
 # %% ../../../nbs/api/studies/shrink/candidates.ipynb #aff388d1
-_INHERITED = ("defaults", "limit", "seed", "trust_remote_code", "max_steps", "calibration_rows", "report_to", "device")
+_INHERITED = ("defaults", "limit", "seed", "trust_remote_code", "max_steps", "report_to", "device")
 _PACKAGINGS: tuple[dict[str, Any], ...] = (
     {},
     {"trim_vocabulary": False},
@@ -89,15 +90,17 @@ class Candidates:
     def _own(self) -> int:
         return len(self.plan.splits.train or ()) + self.more
 
-    @property
-    def left(self) -> float:
-        "What remains once the winner's last run is allowed for."
-        family = self._rung_of(leader).family if (leader := self.standings.leader) else "rounded"
-        timing = (
-            len(self.plan.splits.test)
-            / self.baseline.result["variants"][self.baseline.result["main"]]["examples_per_second"]
-        )
-        return self.clock.allowed - self.clock.spent - self.clock.overhead(family) - timing
+    @cached_property
+    def _searching(self) -> float:
+        "The seconds that the baseline has left for the search."
+        return self.clock.allowed - working_seconds(self.baseline.path / "events.jsonl")
+
+    def left(self, rung: Rung) -> float:
+        "What remains once the winner's last run is allowed for, be it the leader's or that of `rung`."
+        leading = self._rung_of(leader) if (leader := self.standings.leader) else rung
+        main = self.baseline.result["variants"][self.baseline.result["main"]]
+        last = max(map(self.clock.overhead, (rung, leading))) + len(self.plan.splits.test) / main["examples_per_second"]
+        return self.clock.allowed - self.clock.spent - last
 
     def _rung_of(self, model: Model) -> Rung:
         return next(rung for rung, trials in self.standings.trials.items() if any(model in each for each in trials))
@@ -107,9 +110,7 @@ class Candidates:
         name = f"{rung.name}, training {count + 1}" if count else rung.name
         if rung.family in ("rounded", "structured"):
             return Candidate(name, rung, rows)
-        affordable = (
-            (self.clock.allowed - working_seconds(self.baseline.path / "events.jsonl")) / 4 * self.clock.teacher_speed
-        )
+        affordable = self._searching / 4 * self.clock.teacher_speed
         copies = min(math.ceil(rows / (1 if rung.family == "slim" else 4) / self._own), affordable // self._own, 60)
         return Candidate(name, rung, rows, int(max(copies, 1)) * self._own)
 
@@ -117,9 +118,10 @@ class Candidates:
         "With all the training that is due or, if that does not fit, with half of it or more."
         due = 3 * self._read[rung] if rung in self._read else rung.rows
         waiting = [other for other in self.standings.pending() if other.family == "rounded" and other != rung]
+        kept = sum(map(self.clock.overhead, waiting))
         for share in (1, 0.85, 0.7, 0.55):
             found = self._sized(rung, int(share * due))
-            if self.seconds(found) < self.left - 1.5 * len(waiting) * self.clock.overhead("rounded"):
+            if self.seconds(found) < self.left(rung) - min(kept, self._searching / 4):
                 return found
         return None
 
@@ -130,10 +132,14 @@ class Candidates:
         "With the first packaging that this model and task allow."
         plan, start, rung = self.plan, str(self.baseline.path), candidate.rung
         names = (*DATA_PARAMETERS, *_INHERITED, *plan.objective.parameters, "measure_on", "max_length")
-        values = (
+        values: dict[str, Any] = (
             {name: getattr(plan.config, name) for name in names} | BARE | {"selection_only": True, "baseline": start}
         )
-        values |= {"model": start, "quantize": ("int8", "int4")} | rung.values
+        values |= {
+            "model": start,
+            "quantize": ("int8", "int4"),
+            "calibration_rows": self.clock.calibration_rows,
+        } | rung.values
         if candidate.distinct:
             values |= {"teacher": start, "augment": candidate.distinct // self._own - 1, "unlabelled": self.unlabelled}
             values |= self._teacher | {"epochs": round(candidate.rows / candidate.distinct, 2) or 0.01}
@@ -167,12 +173,14 @@ class Candidates:
             return None
 
     def _finish(self, candidate: Candidate, config: Config, ahead: float) -> dict[str, Any]:
-        began, run = time.monotonic(), attempt(self._run, config, self.left - ahead)
+        began, run = time.monotonic(), attempt(self._run, config, self.left(candidate.rung) - ahead)
         found: dict[str, Any] = {"rows": candidate.rows, "distinct": candidate.distinct, "training": 0, "models": []}
         if not isinstance(run, Run):
             why = f"failed: {run.why}" if isinstance(run, Failure) else "given up: it would not have ended in time"
             return found | {"outcome": why, "seconds": ahead + time.monotonic() - began}
         base, variants = run.result["baseline"], run.result["variants"]
+        if self.witness:
+            found["once"] = self.witness.prepare()
         rounded = [name for name in variants if name in config.quantize]  # A float variant is larger and slower.
         for name in rounded or variants:
             if (config.method != "none" or name != run.result["main"]) and variants[name]["bytes"] < base["bytes"]:
@@ -193,10 +201,6 @@ class Candidates:
         self.standings.trials.setdefault(rung, []).append(found["models"])
         self.tried.append({"name": candidate.name} | {key: found[key] for key in ("outcome", "seconds", "rows")})
         self._read[rung] = found["rows"]
-        if found["models"]:
-            clock.note(rung, found["rows"], found["distinct"], found["training"], found["seconds"])
-        else:
-            clock.spent += found["seconds"]
         if self.reference is None and "reference" in found:
             self.reference, clock.teacher_speed = found["reference"], found["reference"]["examples_per_second"]
             clock.per_work = 1 / clock.teacher_speed / max(self.standings.rungs[0].work, 1)
@@ -207,6 +211,13 @@ class Candidates:
                 if faithful and model["speedup"] > 1.2 and self.plan.hardware.kind == "cpu":
                     self._teacher = {"teacher": str(self.folder / model["run"]), "teacher_variant": "int8"}
                     clock.teacher_speed = model["examples_per_second"]
+        if found["models"]:
+            clock.note(
+                rung, found["rows"], found["distinct"], found["training"], found["seconds"] - found.get("once", 0)
+            )
+            clock.spent += found.get("once", 0)
+        else:
+            clock.spent += found["seconds"]
         say(f"{candidate.name}: {found['outcome']}. {self._best_so_far()}", warning="failed" in found["outcome"])
 
     def _best_so_far(self) -> str:
@@ -243,8 +254,12 @@ class Candidates:
         while self.tried and (
             due := sorted(filter(None, map(self.fitted, self.standings.pending())), key=self._priority)
         ):
-            ends = accumulate(self.clock.overhead(each.rung.family) for each in due)
-            fitting = [each for each, end in zip(due[1:], ends, strict=False) if end + self.seconds(each) < self.left]
+            ends = accumulate(self.clock.overhead(each.rung) for each in due)
+            fitting = [
+                each
+                for each, end in zip(due[1:], ends, strict=False)
+                if end + self.seconds(each) < self.left(each.rung)
+            ]
             self.step([due[0], *fitting][:at_once], spread)
         for rung in self.standings.rungs:
             late = rung in self.standings.pending() or not self.standings.trials

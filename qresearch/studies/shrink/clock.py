@@ -41,6 +41,7 @@ class Clock:
 
     spent: float
     allowed: float
+    calibration_rows: int = 0
     per_work: float = 0.0
     teacher_speed: float = 1e9
     asked: int = 0
@@ -50,16 +51,26 @@ class Clock:
     def guess(self, rung: Rung) -> float:
         return 3 * self.per_work * rung.work + _LOOP.get(rung.family, 3e-4)
 
-    def overhead(self, family: str) -> float:
-        return self.overheads.get(family, min(self.overheads.values(), default=0) / (2 if family in _LOOP else 1))
+    def _rounding(self, rung: Rung) -> float:
+        "Calibrating takes a pass over its rows for `int8`. With GPTQ it takes about six, and a solver."
+        if "quantize" in rung.values:
+            return rung.work * self.calibration_rows * self.per_work
+        return rung.work * (6 * self.calibration_rows * self.per_work + 1.5e-6)
+
+    def overhead(self, rung: Rung) -> float:
+        usual = min([*self.overheads.values(), 15 if rung.family in _LOOP else 30]) * bool(self.overheads)
+        return self.overheads.get(rung.family, usual) + self._rounding(rung)
 
     def seconds(self, rung: Rung, rows: int, distinct: int) -> float:
         "To train `rung` on `rows` rows, of which `distinct` differ, and to measure it."
         training = rows * self.guess(rung) * self.corrections.get(rung.family, 1)
-        return training + max(distinct - self.asked, 0) / self.teacher_speed + self.overhead(rung.family)
+        return training + max(distinct - self.asked, 0) / self.teacher_speed + self.overhead(rung)
 
     def note(self, rung: Rung, rows: int, distinct: int, training: float, whole: float) -> None:
         asking, self.asked = max(distinct - self.asked, 0) / self.teacher_speed, max(distinct, self.asked)
-        self.spent, self.overheads[rung.family] = self.spent + whole, max(whole - training - asking, 0)
+        self.spent, self.overheads[rung.family] = (
+            self.spent + whole,
+            max(whole - training - asking - self._rounding(rung), 0),
+        )
         if rows and training:
             self.corrections[rung.family] = training / rows / self.guess(rung)
