@@ -2974,6 +2974,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'qresearch/studies/shrink/halving.py'),
                                                   'qresearch.studies.shrink.halving.Standings._promising': ( 'studies/shrink/halving.html#standings._promising',
                                                                                                              'qresearch/studies/shrink/halving.py'),
+                                                  'qresearch.studies.shrink.halving.Standings.doubt': ( 'studies/shrink/halving.html#standings.doubt',
+                                                                                                        'qresearch/studies/shrink/halving.py'),
                                                   'qresearch.studies.shrink.halving.Standings.gap': ( 'studies/shrink/halving.html#standings.gap',
                                                                                                       'qresearch/studies/shrink/halving.py'),
                                                   'qresearch.studies.shrink.halving.Standings.leader': ( 'studies/shrink/halving.html#standings.leader',

@@ -247,13 +247,17 @@ class Candidates:
             self._take(candidate, stored[candidate] or self._finish(candidate, configs[candidate], ahead))
 
     def search(self, spread: Spread | None, at_once: int) -> None:
-        "The rounded baseline comes first, since it may teach the rest. After it, always the cheapest that is due."
+        """The rounded baseline comes first, since it may teach the rest. After it, always the cheapest that is due, for
+        its chances."""
         first = self.standings.rungs[0]
         if self.clock.spent < self.clock.allowed:
             self.step([Candidate(first.name, first)], None)
-        while self.tried and (
-            due := sorted(filter(None, map(self.fitted, self.standings.pending())), key=self._priority)
-        ):
+        while self.tried and (pending := self.standings.pending()):
+            planned = {rung: self.fitted(rung) for rung in pending}
+            if late := {rung for rung, candidate in planned.items() if not candidate}:
+                self.standings.late |= late
+                continue
+            due = sorted(filter(None, planned.values()), key=self._priority)
             ends = accumulate(self.clock.overhead(each.rung) for each in due)
             fitting = [
                 each
@@ -262,7 +266,7 @@ class Candidates:
             ]
             self.step([due[0], *fitting][:at_once], spread)
         for rung in self.standings.rungs:
-            late = rung in self.standings.pending() or not self.standings.trials
+            late = rung in self.standings.late or not self.standings.trials
             if late or rung not in self.standings.trials:
                 why = "no time left" if late else self.standings.obstacle(rung) or "no time left"
                 self.tried.append({"name": self._sized(rung, 0).name, "outcome": f"skipped: {why}", "seconds": 0})
@@ -270,4 +274,9 @@ class Candidates:
     def _priority(self, candidate: Candidate) -> float:
         """The trimmed baseline is sure to be good, and is needed only if no student is: it comes last, in time that is
         kept for it."""
-        return math.inf if candidate.rung.family == "rounded" else self.clock.seconds(candidate.rung, candidate.rows, 0)
+        rung = candidate.rung
+        return (
+            math.inf
+            if rung.family == "rounded"
+            else self.clock.seconds(rung, candidate.rows, 0) * self.standings.doubt(rung)
+        )

@@ -8,6 +8,7 @@ __all__ = ['Standings']
 # %% ../../../nbs/api/studies/shrink/halving.ipynb #f7064486
 import math
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from ...config.errors import holding
 from ...report.style import factor
@@ -20,11 +21,13 @@ _MOST_TRAININGS = 4
 
 @dataclass
 class Standings:
-    "`trials` has, for each rung that was tried, the models of each of its trainings; none if that failed."
+    """`trials` has, for each rung that was tried, the models of each of its trainings; none if that failed. `late` has
+    those that the time does not allow."""
 
     budget: Budget
     rungs: list[Rung]
     trials: dict[Rung, list[list[Model]]] = field(default_factory=dict)
+    late: set[Rung] = field(default_factory=set)
 
     @property
     def models(self) -> list[Model]:
@@ -87,4 +90,15 @@ class Standings:
         "Those worth a training, or another one."
         untried = [rung for rung in self.rungs if rung not in self.trials and not self.obstacle(rung)]
         cut = [rung for rung in untried if rung.family in ("slim", "structured")]
-        return [rung for rung in untried if rung not in cut] + cut[(len(cut) - 1) // 2 :][:1] + self._promising()
+        timely = list(takewhile(lambda rung: rung not in self.late, cut))
+        found = [rung for rung in untried if rung not in cut] + timely[(len(timely) - 1) // 2 :][:1] + self._promising()
+        return [rung for rung in found if rung not in self.late]
+
+    def doubt(self, rung: Rung) -> float:
+        "What its cost counts for, given how far off it was, or for a new cheap rung how far the convolutions were."
+        gaps = [
+            self.gap(trials[-1]) for other, trials in self.trials.items() if other.family == "static" and other.work
+        ]
+        gap = min(gaps, default=0) / 2 if rung.family in ("static", "tiny") else 0
+        gap = self.gap(self.trials[rung][-1]) if rung in self.trials else gap
+        return 1 + (4 * gap / self.near) ** 2 if gap < math.inf else 1
