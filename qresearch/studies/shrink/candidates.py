@@ -145,11 +145,8 @@ class Candidates:
             values |= self._teacher | {"epochs": round(candidate.rows / candidate.distinct, 2) or 0.01}
             values |= {"max_length": min(plan.about["max_length"], 256)} if rung.family == "tiny" else {}
         elif candidate.rows:
-            values |= {
-                name: value
-                for name, value in (("teacher", start), ("distill_hidden", 1))
-                if name not in plan.objective.refuses
-            }
+            if "teacher" not in plan.objective.refuses:
+                values |= {"teacher": start, "distill_hidden": int("distill_hidden" not in plan.objective.refuses)}
             values["epochs"] = round(candidate.rows / len(plan.splits.train or ()), 2)
         for packaging in () if candidate.distinct else _PACKAGINGS:
             with suppress(InputError), quiet():
