@@ -554,6 +554,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'qresearch.config.files.digest': ('config/files.html#digest', 'qresearch/config/files.py'),
                                         'qresearch.config.files.explaining_full_disk': ( 'config/files.html#explaining_full_disk',
                                                                                          'qresearch/config/files.py'),
+                                        'qresearch.config.files.holds_graph': ( 'config/files.html#holds_graph',
+                                                                                'qresearch/config/files.py'),
                                         'qresearch.config.files.is_occupied': ( 'config/files.html#is_occupied',
                                                                                 'qresearch/config/files.py'),
                                         'qresearch.config.files.read_json': ('config/files.html#read_json', 'qresearch/config/files.py'),

@@ -186,3 +186,16 @@ def test_an_exported_adapter_has_its_base(quick, method):
     np.testing.assert_allclose(logits, expected, atol=1e-4 if method == "lora" else 0.05)
     Path("out").rename("moved")
     assert np.array_equal(qr.load("moved").outputs(TEXTS), expected) and Path("moved/README.md").is_file()
+
+
+def test_a_checkpoint_is_not_taken_for_the_graph_or_the_run_beside_it(dense):
+    shutil.copytree(dense.path, "run")
+    for folder in (qr.export("run", "run/stock"), Path("run/dense")):
+        (folder / "model.onnx").write_bytes(b"another tool's")
+        np.testing.assert_allclose(qr.load(folder).outputs(TEXTS), qr.load(dense).outputs(TEXTS), atol=1e-6)
+
+
+def test_an_onnx_predictor_opens_in_full_from_another_working_folder(dense, monkeypatch):
+    model = qr.load(qr.export(dense, "small", "int8"))
+    monkeypatch.chdir(dense.path)
+    assert model.tokenizer.tokenize("good") == ["good"]

@@ -12,7 +12,7 @@ from pathlib import Path
 from .onnx.standalone import write_script
 from .predictor import Predictor, folder_of_variant, naming_files
 from ..config.errors import refuse
-from ..config.files import DESCRIPTION, GRAPH, atomic_write, is_occupied, read_json, remove, write_json
+from ..config.files import DESCRIPTION, atomic_write, holds_graph, is_occupied, read_json, remove, write_json
 from ..config.messages import say
 from ..models.adapters import base_of
 from ..models.compact import expand_folder
@@ -36,7 +36,7 @@ def export(path: str | os.PathLike, out: str | os.PathLike, variant: str | None 
     adapter for peft, or an ONNX folder with its `predict.py`."""
     folder, target = folder_of_variant(path, variant), Path(out).expanduser()
     with naming_files(folder):
-        source = Predictor(folder, device="cpu").source if (folder / GRAPH).is_file() else find_model(str(folder))
+        source = Predictor(folder, device="cpu").source if holds_graph(folder) else find_model(str(folder))
     whole = source.is_graph or source.is_adapter
     problems = {
         f"A stock config cannot say that {folder} has lost attention heads. Open it with qr.load, export int8, or "

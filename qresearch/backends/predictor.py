@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from numbers import Integral
 from pathlib import Path
@@ -25,7 +25,7 @@ from tokenizers import Tokenizer
 
 from .onnx.standalone import SERVING
 from ..config.errors import InputError, cause, listing, refuse, suggestion
-from ..config.files import DESCRIPTION, GRAPH, read_stored, variant_folder, weight_files
+from ..config.files import DESCRIPTION, GRAPH, holds_graph, read_stored, variant_folder, weight_files
 from ..config.messages import quiet
 from ..serving.classes import Classifier, ranked_labels
 from ..serving.model import start_session
@@ -53,8 +53,10 @@ def _damage(file: Path) -> str | None:
 @contextmanager
 def naming_files(folder: Path) -> Iterator[None]:
     "For a block that opens `folder`. Only a variant of ours is known to need each file."
-    advice, ours = "Restore it, or make the variant again.", (folder / DESCRIPTION).exists()
-    if ours or (folder / GRAPH).exists() or ((folder.parent / "result.json").exists() and weight_files(folder)):
+    advice, variants = "Restore it, or make the variant again.", list[str]()
+    with suppress(InputError, KeyError):  # It may be another program's.
+        variants += read_stored(folder.parent / "result.json")["variants"]
+    if (folder / DESCRIPTION).exists() or holds_graph(folder) or folder.name in variants:
         adapter = "adapter_" if any(folder.glob("adapter_*")) else ""
         needed = [DESCRIPTION, "config.json", f"{adapter}config.json", "tokenizer_config.json"]
         vocabularies = (file for pattern in ("tokenizer.json", "vocab.*", "*.model") for file in folder.glob(pattern))
@@ -106,8 +108,9 @@ class Predictor:
         self._folder = folder = source if isinstance(source, Path) else source.folder
         self._about = read_stored(folder / DESCRIPTION) if folder else {}
         serving = SERVING.get(self._about.get("objective", ""))
-        if folder and serving and all((folder / name).is_file() for name in (GRAPH, "tokenizer.json")):
-            self._served = served = serving.model(folder, _default_threads())
+        if folder and serving and holds_graph(folder) and (folder / "tokenizer.json").is_file():
+            self._served = served = serving.model(folder.absolute(), _default_threads())
+            self._given = (folder.absolute() if source is folder else source, *self._given[1:])
             names = getattr(served, "labels", [])
             self.model, self.labels, self.device = served.runner.session, names if len(names) > 1 else [], "cpu"
         if not (self._served and isinstance(source, Path)):
@@ -237,7 +240,7 @@ def load(
     """A run's `variant`. Without one, `sparse` if there is one, else `dense`, else `adapter`. `device` is `auto`,
     `cpu`, `cuda`, `cuda:1` or `mps`."""
     folder = folder_of_variant(path, variant)
-    if device not in ("auto", "cpu") and (folder / GRAPH).is_file():
+    if device not in ("auto", "cpu") and holds_graph(folder):
         import_module("qresearch.models.hardware").detect_hardware(device)
         raise InputError(f"{folder} is an ONNX variant, and those run on the CPU. Leave device out.")
     with naming_files(folder):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'FORMAT', 'RUN_FOLDERS', 'DESCRIPTION', 'GRAPH', 'DiskFullError', 'explaining_full_disk', 'remove',
            'atomic_write', 'is_occupied', 'write_text', 'write_json', 'read_json', 'read_lines', 'digest', 'shown',
-           'check_format', 'read_stored', 'weight_files', 'variant_folder', 'content_hash']
+           'check_format', 'read_stored', 'weight_files', 'holds_graph', 'variant_folder', 'content_hash']
 
 # %% ../../nbs/api/config/files.ipynb #8543febd
 import hashlib
@@ -133,6 +133,11 @@ def read_stored(file: Path) -> dict[str, Any]:
 def weight_files(folder: Path) -> list[Path]:
     kinds = ("*.safetensors", "pytorch_model*.bin", f"{GRAPH}*")
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in kinds)), [])
+
+
+def holds_graph(folder: Path) -> bool:
+    "Whether its weights are an ONNX graph, with no checkpoint beside it."
+    return [file.name for file in weight_files(folder)[:1]] == [GRAPH]
 
 
 def variant_folder(run: Path, variant: str | None = None) -> Path:

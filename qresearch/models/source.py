@@ -23,9 +23,9 @@ from transformers.utils import cached_file
 from ..config.errors import InputError, cause
 from qresearch.config.files import (
     DESCRIPTION,
-    GRAPH,
     content_hash,
     digest,
+    holds_graph,
     read_json,
     read_stored,
     variant_folder,
@@ -83,7 +83,7 @@ class Source:
     @property
     def is_graph(self) -> bool:
         "Whether its weights are an ONNX graph, which can only predict."
-        return self.folder is not None and weight_files(self.folder)[0].name == GRAPH
+        return self.folder is not None and holds_graph(self.folder)
 
     @property
     def is_quantized(self) -> bool:
