@@ -117,11 +117,9 @@ class Candidates:
     def fitted(self, rung: Rung) -> Candidate | None:
         "With all the training that is due or, if that does not fit, with half of it or more."
         due = 3 * self._read[rung] if rung in self._read else rung.rows
-        waiting = [other for other in self.standings.pending() if other.family == "rounded" and other != rung]
-        kept = sum(map(self.clock.overhead, waiting))
         for share in (1, 0.85, 0.7, 0.55):
             found = self._sized(rung, int(share * due))
-            if self.seconds(found) < self.left(rung) - min(kept, self._searching / 4):
+            if self.seconds(found) < self.left(rung):
                 return found
         return None
 
@@ -269,11 +267,5 @@ class Candidates:
                 self.tried.append({"name": self._sized(rung, 0).name, "outcome": f"skipped: {why}", "seconds": 0})
 
     def _priority(self, candidate: Candidate) -> float:
-        """The trimmed baseline is sure to be good, and is needed only if no student is: it comes last, in time that is
-        kept for it."""
-        rung = candidate.rung
-        return (
-            math.inf
-            if rung.family == "rounded"
-            else self.clock.seconds(rung, candidate.rows, 0) * self.standings.doubt(rung)
-        )
+        "The teacher's time is left out, since its answers serve all."
+        return self.clock.seconds(candidate.rung, candidate.rows, 0) * self.standings.doubt(candidate.rung)

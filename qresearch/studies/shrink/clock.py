@@ -31,7 +31,7 @@ def pace_watch(seconds: float, too_slow: Callable[[float], None]) -> Callback:
     return watch
 
 # %% ../../../nbs/api/studies/shrink/clock.ipynb #fa67ece5
-_LOOP = {"static": 6e-5, "tiny": 5e-4}
+_LOOP = {"static": 6e-5, "tiny": 8e-4}
 
 
 @dataclass

@@ -95,7 +95,11 @@ class Standings:
         return [rung for rung in found if rung not in self.late]
 
     def doubt(self, rung: Rung) -> float:
-        "What its cost counts for, given how far off it was, or for a new cheap rung how far the convolutions were."
+        """What its cost counts for, given how far off it was, or for a new cheap rung how far the convolutions were.
+        Until some student meets the budget, a larger cut rung is the likeliest to, and comes before long shots."""
+        if rung.family in ("slim", "structured") and rung not in self.trials:
+            students = (trials for other, trials in self.trials.items() if other.rows)
+            return 1 if any(self.leader in models for trials in students for models in trials) else 1 / 3
         gaps = [
             self.gap(trials[-1]) for other, trials in self.trials.items() if other.family == "static" and other.work
         ]
