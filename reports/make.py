@@ -33,15 +33,15 @@ FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FIRST_DEFAULTS = {"defaults": 1}  # See "Editions of the defaults" in docs/training.md.
 NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
-SCOREBOARD = {"tasks": "emotion,banking77", "tuning_seconds": 60}  # The tasks that the search was developed on.
+SCOREBOARD = {"tasks": "banking77", "tuning_seconds": 60}
 REPORTS = {
     "rte": Entry("One run with the defaults on RTE: dense and int8", "train", [{"task": "rte"}]),
     "scoreboard": Entry("shrink beside TF-IDF, fastText, model2vec and SetFit", "scoreboard", [SCOREBOARD]),
     "shrink": Entry(
-        "The scoreboard's searches: the smallest model within one point of MiniLM",
+        "The scoreboard's search: the smallest model within one point of MiniLM",
         "scoreboard",
         [SCOREBOARD],
-        ("emotion/report.html", "banking77/report.html"),
+        ("banking77/report.html",),
     ),
     "glue": Entry(
         "Four GLUE tasks: dense, pruned and int8, beside published figures",

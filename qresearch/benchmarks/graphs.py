@@ -27,7 +27,8 @@ _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12
 
 def _model(architecture: str) -> PreTrainedModel:
     more: dict[str, Any] = {"num_key_value_heads": 4} if architecture == "llama" else {}
-    return toy_model(architecture, **more | _MINILM | {ARCHITECTURES[architecture].neurons_setting: 1536})
+    more |= _MINILM | {ARCHITECTURES[architecture].neurons_setting: 1536}
+    return toy_model(architecture, **more)
 
 
 def graph_speeds(model: PreTrainedModel, threads: int, rounds: int, rows: int) -> dict[str, dict[str, list[float]]]:

@@ -261,9 +261,9 @@ class Candidates:
             ]
             self.step([due[0], *fitting][:at_once], spread)
         for rung in self.standings.rungs:
-            late = rung in self.standings.late or not self.standings.trials
-            if late or rung not in self.standings.trials:
-                why = "no time left" if late else self.standings.obstacle(rung) or "no time left"
+            hurried = rung in self.standings.late or not self.standings.trials
+            if hurried or rung not in self.standings.trials:
+                why = "no time left" if hurried else self.standings.obstacle(rung) or "no time left"
                 self.tried.append({"name": self._sized(rung, 0).name, "outcome": f"skipped: {why}", "seconds": 0})
 
     def _priority(self, candidate: Candidate) -> float:
