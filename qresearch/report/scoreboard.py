@@ -22,6 +22,7 @@ from qresearch.report.style import (
     nth_look,
     points,
     score_label,
+    side_by_side,
     speed,
     times,
     with_interval,
@@ -132,7 +133,7 @@ def _task(task: Result) -> Html:
     failed = [f"{name} failed: {rival['failed']}" for name, rival in task["rivals"].items() if "failed" in rival]
     return section(
         data["name"],
-        figure(draw, caption, "shipped files (MB)", score_label(task["metric"]), 3.7),
+        side_by_side(figure(draw, caption, "shipped files (MB)", score_label(task["metric"]), 3.7)),
         table(header, rows),
         bullets(failed),
     )
