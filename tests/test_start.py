@@ -17,9 +17,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import qresearch as qr
 from qresearch.config.parameters import DEFAULT_MODEL
-from qresearch.config.values import choice
 from qresearch.data.task import labels_of
 from qresearch.models.toys import save_toy
+from qresearch.runs import choice
 
 
 def stock_logits(folder, *texts):

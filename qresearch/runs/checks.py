@@ -87,10 +87,10 @@ def check_combination(config: Config, hardware: Hardware) -> None:
         "unlabelled and augment need a teacher to label their rows. Name one, or leave them out.": (
             (config.unlabelled or config.augment) and not config.teacher
         ),
-        f"dimensions is for {listing([*TINY, *STUDENTS])}. Name one as model, or leave it out.": (
+        f"dimensions is for the tiny architectures and students, {listing([*TINY, *STUDENTS])}. Leave it out.": (
             config.dimensions and not built_in
         ),
-        f"{config.model} has yet to be trained, so it needs method='full'. Train it first, and name that run.": (
+        f"{config.model} starts from random weights, so it needs method='full'. Train it first, and name that run.": (
             built_in and config.method != "full"
         ),
         "distill_hidden needs a teacher. Name one, or leave it out.": config.distill_hidden and not config.teacher,
