@@ -113,7 +113,8 @@ def _export(model: PreTrainedModel, segment_ids: bool) -> onnx.ModelProto:
     )
     assert program is not None and program.exported_program is not None
     longest = min(getattr(model.config, "max_position_embeddings", None) or 512, 512) - 2  # Some count from 2.
-    if any(bounds.upper < longest for bounds in program.exported_program.range_constraints.values()):
+    ranges = program.exported_program.range_constraints  # Those named u are of values within, and not of inputs.
+    if any(bounds.upper < longest for symbol, bounds in ranges.items() if not str(symbol).startswith("u")):
         raise ValueError("its code takes another course for longer rows")
     return program.model_proto
 
