@@ -185,8 +185,10 @@ def _batcher(folder: Path) -> Callable[[list], tuple[list[Batch], np.ndarray]]:
 def save_runtimes(model: PreTrainedModel, folder: Path, calibration: list) -> list[str]:
     "After `save_traced`. Returns the names of those that take `model`."
     names = [name for name, runtime in RUNTIMES.items() if runtime.takes(model)]
+    batcher = _batcher(folder)
+    batches = [batcher([row])[0][0] for row in calibration]
     for name in names:
-        RUNTIMES[name].save(model, folder, [_batcher(folder)([row])[0][0] for row in calibration])
+        RUNTIMES[name].save(model, folder, batches)
     return names
 
 
