@@ -132,6 +132,7 @@ class Objective(ABC):
     reference_names: ClassVar[dict[str, str]] = {}  # Its cheap references that read the text, in words.
     yields_to_labels: ClassVar[bool] = False  # Whether it `recognizes` only tables that are no texts with a label each.
     needs_encoder: ClassVar[bool] = False  # Whether an encoder-decoder is out of its scope.
+    follows_language: ClassVar[bool] = False  # Whether its default model depends on the language of the rows.
     reads_any_tokens: ClassVar[bool] = False  # Whether its outputs compare between tokenizers, as a classifier's do.
     whole_batches: ClassVar[bool] = False  # Whether a row's loss depends on the other rows of its batch.
     scores_each_sequence: ClassVar[bool] = True  # If not, its `outputs` are not the network's.
@@ -144,6 +145,11 @@ class Objective(ABC):
         self.order: list[int] | slice = slice(None)
         self.spare_labels: list[str] = []
         LOSSES.update(self.losses)
+
+    @classmethod
+    def needs_capitals(cls, rows: Dataset) -> bool:
+        "Whether a model that reads all in lower case would miss much in such `rows`."
+        return False
 
     @classmethod
     def recognizes(cls, table: Table) -> bool:
@@ -382,6 +388,7 @@ class Supervised(Objective):
     "One target for each row, which a linear model on fixed features can learn too."
 
     reference_names = {"tfidf": "TF-IDF with a linear model", "frozen": "the frozen model with a linear head"}
+    follows_language = True
 
     @abstractmethod
     def constant(self, targets: np.ndarray) -> np.ndarray:

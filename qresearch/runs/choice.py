@@ -17,6 +17,7 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 from ..config.parameters import DEFAULT_MODEL, Config
 from ..data.splits import sample_rows
 from ..data.task import Task, texts_of
+from ..objectives.table import OBJECTIVES
 
 # %% ../../nbs/api/runs/choice.ipynb #bcc0a71c
 _ENOUGH_BYTES = 60
@@ -82,7 +83,7 @@ class Choice:
 
 # %% ../../nbs/api/runs/choice.ipynb #b035a3ad
 def default_model(task: Task, config: Config) -> Choice:
-    "For classification and regression."
+    "For an objective that `follows_language`."
     if config.defaults == 1 or config.from_scratch:
         return Choice(DEFAULT_MODEL, "it is the default of defaults=1 and of from_scratch")
     if config.model_sparsity or config.keep_parameters:
@@ -94,6 +95,10 @@ def default_model(task: Task, config: Config) -> Choice:
         if isinstance(config.sparsity, tuple) and len(config.sparsity) == 6:
             return Choice(DEFAULT_MODEL, f"sparsity lists six layers, though {foreign}")
         return Choice(MULTILINGUAL_MODEL, foreign)
+    if (kind := OBJECTIVES[task.objective]).needs_capitals(rows):
+        return Choice(_GENERAL, "capitals mark the entities, and it tells them from small letters")
+    if kind.head != "classifier":
+        return Choice(DEFAULT_MODEL, "the texts are in English")
     if task.paired:
         return Choice(PAIR_MODEL, "the rows are pairs of English texts, which it was trained to compare")
     return Choice(DEFAULT_MODEL, "the rows are single English texts")

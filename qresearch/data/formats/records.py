@@ -100,6 +100,8 @@ def _records_in(value: Any, source: str) -> list[Any]:
         return [value]
     if any(keys <= value.keys() for keys in _ONE_RECORD):
         return [value]
+    if isinstance(words := value.get("tokens"), list) and all(isinstance(it, str) and " " not in it for it in words):
+        return [value]  # One sentence, whose lists are no columns.
     parts = list(value.values())
     if isinstance(value.get("columns"), list) and all(isinstance(row, list) for row in value.get("data", [None])):
         return [dict(zip(map(str, value["columns"]), row, strict=False)) for row in value["data"]]

@@ -92,7 +92,7 @@ class Embedding(Objective):
         0.25,
     )
     refuses = {"distill_hidden": "it compares the states of one classified token"}
-    needs_encoder = reads_any_tokens = whole_batches = True
+    needs_encoder = reads_any_tokens = whole_batches = follows_language = True
     trains_on_its_loss, reference_names = False, {"bm25": "BM25"}
     recognizes, read = staticmethod(holds_positives), staticmethod(embedding_task)
     corpus: Dataset | None = None

@@ -66,10 +66,18 @@ def _sentences(rows: Dataset) -> Iterator[tuple[list[str], list[str]]]:
 class Tagging(Objective):
     metrics = ("f1", "precision", "recall", "accuracy", "loss")
     head, pipeline_tag, needs_encoder, yields_to_labels = "tokens", "token-classification", True, True
-    defaults = {"max_length": 128, "epochs": 3}
+    defaults, lr_factor, follows_language = {"max_length": 128, "lazy_embeddings": True}, 2.0, True
     refuses = {"distill_hidden": "it compares the states of one classified token"}
     reference_names = {"lookup": "each word's commonest tag in training"}
     recognizes, read = staticmethod(holds_tags), staticmethod(tagging_task)
+
+    @classmethod
+    def needs_capitals(cls, rows: Dataset) -> bool:
+        "They mark the entities if most of their words have one, and most other words have none."
+        counts = Counter(
+            (tag != "O", word != word.lower()) for row in _sentences(rows) for word, tag in zip(*row, strict=True)
+        )
+        return counts[True, True] > counts[True, False] and counts[False, False] > counts[False, True]
 
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         "A finished model keeps its own tags and scheme."
