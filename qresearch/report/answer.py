@@ -187,7 +187,7 @@ def answer(result: Result) -> Html:
         method += " Sizes count every file that a variant needs, the tokenizer included."
     if text_references(result):
         names = [f"{chance_name(result)} of train"] * ("majority" in result["references"]) + [*text_references(result)]
-        method += f" The cheap references are {', '.join(names)}."
+        method += f" The cheap reference{'s are' if names[1:] else ' is'} {', '.join(names)}."
     for name, found in text_references(result).items():
         if found["rows"] < (rows := result["data"]["rows"].get("train", 0)):
             method += f" To save time, {name} read {found['rows']:,} of the {rows:,} training rows."

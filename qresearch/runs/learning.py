@@ -179,9 +179,7 @@ def train_model(plan: Plan, origin: Source, scratch: Path, checkpoints: Path, ev
         counts = dict.fromkeys(("steps", "seconds", "examples_per_second", "peak_bytes", "resumed_from_step"), 0)
         return Trained(start, start.model, {**counts, "left_out": {}, "history": [], "evaluations": []}, {})
     structure = (
-        prune_model(start.model, config, config.seed, plan.calibration, plan.objective.loss, plan.objective.network)
-        if plan.structured
-        else None
+        prune_model(start.model, config, config.seed, plan.calibration, plan.objective) if plan.structured else None
     )
     job = training_job(plan, start)
     if (network := job.network()).packed:

@@ -138,9 +138,7 @@ def save_trained(plan: Plan, trained: Trained, folder: Path) -> Variants:
 def save_pruned(plan: Plan, made: Variants, folder: Path) -> Variants:
     if prunes_afterwards(plan) and "sparse" not in made.details:
         model = load_model(plan.saved(made.last), device=plan.hardware.device)
-        made.structure = prune_model(
-            model, plan.config, plan.config.seed, plan.calibration, plan.objective.loss, plan.objective.network
-        )
+        made.structure = prune_model(model, plan.config, plan.config.seed, plan.calibration, plan.objective)
         _settle(plan, model)
         _save(plan, model, made, folder / "sparse")
     return made

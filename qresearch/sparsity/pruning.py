@@ -21,12 +21,12 @@ from ..models.hardware import restoring_process
 from ..models.layers import evaluating, unwrap
 from ..models.loading import require_head
 from ..models.memory import bare_model, borrowed, describe_model, named_by
-from ..models.networks import network_for
+from ..objectives.base import Objective
 from ..objectives.table import OBJECTIVES, objective_of, objective_on
 from .calibration import Calibration, as_task, calibration_from, call_own
 from .census import count_weights
 from .masks import Target, apply_masks, inherited_masks, magnitude_masks
-from .structured import Loss, Reader, remove_structures, target_shape
+from .structured import remove_structures, target_shape
 from .table import PRUNINGS, asked_of, check_reachable, needs_calibration, target_of
 
 # %% ../../nbs/api/sparsity/pruning.ipynb #8fe030bd
@@ -51,15 +51,18 @@ def prune_model(
     config: PruningParameters,
     seed: int,
     calibration: Calibration | None,
-    loss: Loss | None = None,
-    reader: Reader = network_for,
+    objective: Objective | None = None,
 ) -> dict[str, Any] | None:
-    "Prune as the resolved `config` says. Structured pruning ranks by the `loss`, and returns what it kept."
+    "Prune as the resolved `config` says. Structured pruning needs the `objective`, and returns what it kept."
     rows, target = calibration(config.calibration_rows) if calibration else None, target_of(config)
     if config.pattern == "structured":
-        assert rows and loss and isinstance(config.sparsity, float)
+        assert rows and objective and isinstance(config.sparsity, float)
         shape = target_shape(model, config.sparsity, config.structures)
-        return remove_structures(model, shape, rows.tokens, torch.from_numpy(rows.targets), loss, reader)
+
+        def loss(outputs: Tensor, targets: Tensor) -> Tensor:
+            return objective.loss(outputs[:, objective.order], targets)
+
+        return remove_structures(model, shape, rows.tokens, torch.from_numpy(rows.targets), loss, objective.network)
     assert config.pruning and (method := PRUNINGS[config.pruning].after)
     say(f"Pruning by {config.pruning}")
     with evaluating(model):
@@ -109,12 +112,13 @@ def prune(
         prune_model(inner, asked, seed, None)
         return model
     source, tokenizer = describe_model(inner, tokenizer)
-    objective, loss = objective_of(source, tokenizer, max_length), None
+    objective, fitting = objective_of(source, tokenizer, max_length), None
     if structured and task:
         source = named_by(source, task.labels)[0]
         require_head(source, task.labels, "pattern='structured'", OBJECTIVES[task.objective].problem_type)
         fitting = objective_on(task, objective, source, tokenizer).matched_to(task.labels, source)
-        loss = lambda outputs, targets: fitting.loss(outputs[:, fitting.order], targets)  # noqa: E731
     with borrowed(source), quiet():
-        prune_model(inner, asked, seed, calibration_from(task or calibration, objective, source, tokenizer, seed), loss)
+        prune_model(
+            inner, asked, seed, calibration_from(task or calibration, objective, source, tokenizer, seed), fitting
+        )
     return model
