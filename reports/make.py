@@ -34,6 +34,7 @@ FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FIRST_DEFAULTS = {"defaults": 1}  # See "Editions of the defaults" in docs/training.md.
 NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
+GOEMOTIONS = {"task": "goemotions", "select_by": "macro_f1"} | NO_CURVE
 SCOREBOARD = {"search_minutes": 8, "tuning_seconds": 60, "without": "mrpc:model2vec,mrpc:setfit"}
 REPORTS = {
     "rte": Entry("One run with the defaults on RTE: dense and int8", "train", [{"task": "rte"}]),
@@ -113,6 +114,12 @@ REPORTS = {
             | FIRST_DEFAULTS
         ],
     ),
+    "multilabel": Entry("Several labels for each text: GoEmotions", "train", [GOEMOTIONS | {"out": "runs/goemotions"}]),
+    "multilabel-shrink": Entry(
+        "The best model for GoEmotions in 2 MB",
+        "shrink",
+        [GOEMOTIONS | {"model": "runs/goemotions", "method": "none", "max_bytes": 2_000_000, "minutes": 12}],
+    ),
     "tagging": Entry(
         "Entities in CoNLL-2003, by MiniLM and by a finished BERT, and parts of speech",
         "train",
@@ -127,6 +134,7 @@ REPORTS = {
         "train",
         [{"task": "scifact", "method": "none"} | NO_CURVE],
     ),
+    "rerank": Entry("Reranking the answers of WikiQA", "train", [{"task": "wikiqa"} | NO_CURVE]),
     "qa": Entry("Question answering on SQuAD", "train", [{"task": "squad"} | NO_CURVE]),
     "language": Entry(
         "A language model, pruned by SparseGPT",
