@@ -121,7 +121,7 @@ REPORTS = {
         [GOEMOTIONS | {"model": "runs/goemotions", "method": "none", "max_bytes": 2_000_000, "minutes": 12}],
     ),
     "tagging": Entry(
-        "Entities in CoNLL-2003, by MiniLM and by a finished BERT, and parts of speech",
+        "Entities in CoNLL-2003, with the defaults and by a finished BERT, and parts of speech",
         "train",
         [
             {"task": "conll2003"} | NO_CURVE,
@@ -130,9 +130,9 @@ REPORTS = {
         ],
     ),
     "embedding": Entry(
-        "Searching SciFact with MiniLM as it is, and with smaller vectors",
+        "Searching SciFact with MiniLM, as it is and fine-tuned",
         "train",
-        [{"task": "scifact", "method": "none"} | NO_CURVE],
+        [{"task": "scifact"} | NO_CURVE],
     ),
     "rerank": Entry("Reranking the answers of WikiQA", "train", [{"task": "wikiqa"} | NO_CURVE]),
     "qa": Entry("Question answering on SQuAD", "train", [{"task": "squad"} | NO_CURVE]),
