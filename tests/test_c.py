@@ -98,6 +98,8 @@ CASES = [
     ("embbert-nano", "texts", {"dimensions": "expansion=2"}),
     ("static-conv", "texts", {"teacher": True, "dimensions": "embedding_size=24,hidden_size=17"}),
     ("static-conv", "pairs", {}),
+    ("static-lstm", "texts", {"dimensions": "embedding_size=24,hidden_size=17"}),
+    ("static-lstm", "pairs", {}),
     ("static", "pairs", {"teacher": True}),
     ("static", "scores", {}),
     ("nano-embedder", "texts", {}),

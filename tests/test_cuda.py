@@ -80,7 +80,7 @@ def test_a_device_map_and_the_compiler(quick, device, more):
     assert_ran_there(qr.run(**quick | more | {"precision": "auto"}), "cuda")
 
 
-@pytest.mark.parametrize("model", ["static", "static-conv", "slim"])
+@pytest.mark.parametrize("model", ["static", "static-conv", "static-lstm", "slim"])
 def test_students_start_and_learn_there(quick, dense, device, model):
     given = {"task": quick["task"], "teacher": dense.path, "augment": 2, "epochs": 8, "quantize": "int8,int4"}
     assert_ran_there(run := qr.run(**given, model=model, device=device), device)

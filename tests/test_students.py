@@ -1,4 +1,4 @@
-"""static, static-conv and slim, as ordinary runs."""
+"""The static students and slim, as ordinary runs."""
 
 import subprocess
 import sys
@@ -25,7 +25,7 @@ def accuracies(run):
     return [variant["metrics"]["accuracy"] for variant in run.result["variants"].values()]
 
 
-@pytest.mark.parametrize("model", slow_after(2, ["slim", "static-conv", "static"]))
+@pytest.mark.parametrize("model", slow_after(2, ["slim", "static-lstm", "static-conv", "static"]))
 def test_a_student_learns_from_its_teacher_and_reads_new_words(taught, model):
     more = {"dimensions": SLIM, "lr": 1e-2} if model == "slim" else {}
     run = qr.run(**taught, model=model, **more, quantize="int8,int4", teacher_variant="int8", augment=2)
@@ -57,13 +57,14 @@ def test_students_of_other_architectures_regress(quick, toys, teacher):
 
 
 @pytest.mark.slow
-def test_a_static_student_tells_whether_two_texts_match_without_qresearch():
+@pytest.mark.parametrize("model", ["static-conv", "static-lstm"])
+def test_a_static_student_tells_whether_two_texts_match_without_qresearch(model):
     chance = np.random.default_rng(0)
     first, second = (chance.choice(list("abcdefghijklmnop"), (600, 3)) for _ in range(2))
     same = np.arange(600) % 2 == 0
     second[same] = first[same, ::-1]
     rows = pd.DataFrame({"text": map(" ".join, first), "text_pair": map(" ".join, second), "label": same})
-    run = qr.run(rows, model="static-conv", max_steps=60, quantize="int8", sparsity_curve=[])
+    run = qr.run(rows, model=model, max_steps=60, quantize="int8", sparsity_curve=[])
     assert min(accuracies(run)) > 0.9
     script = f"""import sys, transformers as T
 folder, pairs = {str(run.path / "dense")!r}, [("a b c", "c a b"), ("a b", "d e f g")]

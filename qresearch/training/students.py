@@ -44,9 +44,8 @@ class Student:
     lr: float
 
 
-def _static(layers: int) -> Student:
-    sizes = {"vocab_size": 8192, "embedding_size": 64, "hidden_size": 128}
-    return Student(StaticConfig.model_type, lambda teacher: sizes | {"num_hidden_layers": layers}, 1e-2)
+def _static(**sizes: int) -> Student:
+    return Student(StaticConfig.model_type, lambda teacher: {"vocab_size": 8192, "embedding_size": 64} | sizes, 1e-2)
 
 
 def _slim_sizes(teacher: Any) -> dict[str, int]:
@@ -55,7 +54,12 @@ def _slim_sizes(teacher: Any) -> dict[str, int]:
     return sizes | {"num_hidden_layers": max(1, teacher.num_hidden_layers // 3)}
 
 
-STUDENTS = {"static": _static(0), "static-conv": _static(1), "slim": Student("electra", _slim_sizes, 1e-3)}
+STUDENTS = {
+    "static": _static(hidden_size=128, num_hidden_layers=0),
+    "static-conv": _static(hidden_size=128, num_hidden_layers=1),
+    "static-lstm": _static(hidden_size=64),
+    "slim": Student("electra", _slim_sizes, 1e-3),
+}
 
 
 def student_defaults(student: Student, config: Any, rows: int) -> dict[str, Any]:
@@ -110,7 +114,7 @@ def student_source(
     sizes = with_dimensions(name, student.sizes(teacher and teacher.config), dimensions)
     least = {"embedding_size": 2, "num_hidden_layers": int(is_slim)}
     refuse({f"In dimensions, {key} is too small for {name}.": size < least.get(key, 1) for key, size in sizes.items()})
-    refuse({f"{name} has at most one layer.": not is_slim and sizes["num_hidden_layers"] > 1})
+    refuse({f"{name} has at most one layer.": not is_slim and sizes.get("num_hidden_layers", 0) > 1})
     if teacher is None:
         tokenizer = train_bpe(texts, sizes["vocab_size"], paired)
     elif obstacle := trimming_obstacle(whole := load_tokenizer(teacher)):
@@ -123,7 +127,8 @@ def student_source(
             "max_position_embeddings": min(longest, teacher.longest or longest)
         }
     else:
-        settings = {"type_vocab_size": 2 * paired}
+        settings = {"type_vocab_size": 2 * paired} | ({"recurrent": True} if name == "static-lstm" else {})
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("$A", "$A:0 $B:1")
         tokenizer.model_input_names = ["input_ids", *["token_type_ids"] * paired, "attention_mask"]
         tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names

@@ -113,7 +113,7 @@ def _integer_variant(path: str | os.PathLike, variant: str | None) -> Path:
     if not c_writer(source.config) or source.saved.get("objective") not in LABEL_KINDS:
         raise InputError(
             f"{path} has no C form. Those that have one are classifiers and regressors whose model is "
-            f"{listing([*TINY, 'static', 'static-conv'], 20)}, with all their heads."
+            f"{listing([*TINY, 'static', 'static-conv', 'static-lstm'], 20)}, with all their heads."
         )
     if not holds_graph(folder):
         raise InputError(

@@ -34,13 +34,47 @@ def _blocks(fields: str, rows: list[list[str]]) -> str:
     return f"typedef struct {{ {fields} }} Block;\nstatic const Block blocks[] = {{\n{listed}}};"
 
 # %% ../../../nbs/api/backends/c/networks.ipynb #0b87136c
-_STATIC = r"""
-/* Keeps the highest value of each of the convolution's channels, for token `t` between its neighbours. */
-static void convolve(int t, int count, float *highest) {
-    fill(buffer.window, 0, 3 * NARROW);
-    for (int at = t ? t - 1 : 0; at <= t + 1 && at < count; at++) add_token(buffer.window + (at - t + 1) * NARROW, at);
-    product(mix, buffer.window, buffer.channels);
-    for (int i = 0; i < WIDE; i++) highest[i] = larger(highest[i], buffer.channels[i]);
+_CONVOLUTION = r"""
+/* Keeps each channel's highest value in each text, over the tokens between their neighbours. */
+static void read_context(int count, int second, float *highest) {
+    for (int t = 0; t < count; t++) {
+        float *own = highest + (t >= second) * WIDE;
+        fill(buffer.window, 0, 3 * NARROW);
+        for (int at = t ? t - 1 : 0; at <= t + 1 && at < count; at++)
+            add_token(buffer.window + (at - t + 1) * NARROW, at);
+        product(mix, buffer.window, buffer.channels);
+        for (int i = 0; i < WIDE; i++) own[i] = larger(own[i], buffer.channels[i]);
+    }
+}
+"""
+_LSTM = r"""
+static float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+
+static float tangent(float x) { return 2 * sigmoid(2 * x) - 1; }
+
+/* Keeps each state's highest value in each text, reading forwards and then backwards. */
+static void read_context(int count, int second, float *highest) {
+    float *state = buffer.read + NARROW, *cell = buffer.cell, *gates = buffer.gates;
+    for (int back = 0; back < 2; back++) {
+        const Layer *table = back ? backwards : forwards;
+        fill(state, 0, HIDDEN);
+        fill(cell, 0, HIDDEN);
+        for (int step = 0; step < count; step++) {
+            int t = back ? count - 1 - step : step;
+            float *own = highest + (t >= second) * WIDE + back * HIDDEN;
+            fill(buffer.read, 0, NARROW);
+            add_token(buffer.read, t);
+            for (int row = 0; row < 4 * HIDDEN; row++) {
+                gates[row] = biases[back][row];
+                for (int i = 0; i < NARROW + HIDDEN; i++) gates[row] += weight_at(table, row, i) * buffer.read[i];
+            }
+            for (int i = 0; i < HIDDEN; i++) {
+                cell[i] = sigmoid(gates[HIDDEN + i]) * cell[i] + sigmoid(gates[i]) * tangent(gates[2 * HIDDEN + i]);
+                state[i] = sigmoid(gates[3 * HIDDEN + i]) * tangent(cell[i]);
+                own[i] = larger(own[i], state[i]);
+            }
+        }
+    }
 }
 """
 _TOKEN = "\nstatic void add_token(float *sum, int t) { add_row(sum, tokens, buffer.ids[t]); }\n"
@@ -54,12 +88,10 @@ _SINGLE = r"""
 static void network(int count, int second, float *logits) {
     (void)second;
     fill(buffer.features, 0, NARROW + WIDE);
-    for (int t = 0; t < count; t++) {
-        add_token(buffer.features, t);
+    for (int t = 0; t < count; t++) add_token(buffer.features, t);
 #if WIDE
-        convolve(t, count, buffer.features + NARROW);
+    read_context(count, count, buffer.features + NARROW);
 #endif
-    }
     for (int i = 0; i < NARROW; i++) buffer.features[i] /= square_root((float)count);
     product(head, buffer.features, logits);
 }
@@ -80,10 +112,10 @@ static void network(int count, int second, float *logits) {
         int side = t >= second;
         add_row(features + side * NARROW, tokens, buffer.ids[t]);
         add_token(features + (3 + 2 * side - buffer.shared[t]) * NARROW, t);
-#if WIDE
-        convolve(t, count, features + 6 * NARROW + side * WIDE);
-#endif
     }
+#if WIDE
+    read_context(count, second, features + 6 * NARROW);
+#endif
     for (int i = 0; i < NARROW; i++) {
         float one = features[i] / roots[0], other = features[NARROW + i] / roots[1];
         features[i] = one * other;
@@ -91,25 +123,37 @@ static void network(int count, int second, float *logits) {
         for (int part = 2; part < 6; part++) features[part * NARROW + i] /= roots[part / 4];
     }
     product(compare, features, buffer.compared);
-    for (int i = 0; i < COMPARED; i++) buffer.compared[i] = larger(buffer.compared[i], 0);
+    for (int i = 0; i < HIDDEN; i++) buffer.compared[i] = larger(buffer.compared[i], 0);
     product(head, buffer.compared, logits);
 }
 """
 
 
+def _context(config: Any, layers: Layers) -> tuple[str, str]:
+    "Its fields, and the function `read_context`."
+    if config.recurrent:
+        tables = {way: layers.layer(f"static.{way}.gates") for way in ("forwards", "backwards")}
+        biases = ", ".join(layers.array(f"static.{way}.bias") for way in tables)
+        constants = f"{_pointers(**tables)}\nstatic const float *const biases[] = {{{biases}}};\n"
+        return "read[NARROW + HIDDEN], cell[HIDDEN], gates[4 * HIDDEN], ", constants + _LSTM
+    if config.num_hidden_layers:
+        return "window[3 * NARROW], channels[WIDE], ", _pointers(mix=layers.layer("static.blocks.0.mix")) + _CONVOLUTION
+    return "", ""
+
+
 def _static(config: Any, layers: Layers) -> CNetwork:
-    wide, paired = config.hidden_size * config.num_hidden_layers, config.type_vocab_size
-    names = {"tokens": "static.tokens", "head": "classifier"} | ({"mix": "static.blocks.0.mix"} if wide else {})
+    paired, (own_fields, context) = config.type_vocab_size, _context(config, layers)
+    names = {"tokens": "static.tokens", "head": "classifier"}
     names |= {"marks": "static.marks", "compare": "static.compare"} if paired else {}
     fields = (
-        "features[6 * NARROW + 2 * WIDE], compared[COMPARED]; uint8_t shared[MAX_TOKENS]"
+        "features[6 * NARROW + 2 * WIDE], compared[HIDDEN]; uint8_t shared[MAX_TOKENS]"
         if paired
         else "features[NARROW + WIDE]"
     )
-    code = [_MARKED_TOKEN if paired else _TOKEN, _STATIC * bool(wide), _PAIR if paired else _SINGLE]
+    code = [_MARKED_TOKEN if paired else _TOKEN, context, _PAIR if paired else _SINGLE]
     return CNetwork(
-        c_constants(narrow=config.embedding_size, wide=wide, compared=config.hidden_size),
-        f"float {'window[3 * NARROW], channels[WIDE], ' * bool(wide)}{fields};",
+        c_constants(narrow=config.embedding_size, wide=config.channels, hidden=config.hidden_size),
+        f"float {own_fields}{fields};",
         _pointers(**{name: layers.layer(path) for name, path in names.items()}) + "\n" + "".join(code),
     )
 

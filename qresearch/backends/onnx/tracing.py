@@ -29,6 +29,7 @@ from ...config.messages import say
 from ...models.cache import cached_arrays
 from ...models.layers import head_of, matrix, watching_inputs, with_lookup
 from ...models.pooling import pooled
+from ...models.static import Recurrence
 from ...models.surgery import blank_like
 
 # %% ../../../nbs/api/backends/onnx/tracing.ipynb #f4552763
@@ -49,12 +50,25 @@ def _rows(name: str, width: int, ids: Tensor) -> Tensor:
     return _placeholder("lookup", name, ids, (*ids.shape, width))
 
 
+def _lstm(vectors: Tensor, of_vector: Tensor, of_state: Tensor, bias: Tensor) -> Tensor:
+    "Tracing would unroll it for one length. ONNX has an operator for it, whose gates stand in another order."
+    (rows, tokens, _), width = vectors.shape, of_state.shape[1]
+    weights = [torch.cat([each.chunk(4)[at] for at in (0, 3, 1, 2)])[None] for each in (of_vector, of_state, bias)]
+    given = [vectors.transpose(0, 1), *weights[:2], nn.functional.pad(weights[2], (0, 4 * width))]
+    states = torch.onnx.ops.symbolic(
+        "LSTM", given, {"hidden_size": width}, dtype=torch.float32, shape=(tokens, 1, rows, width)
+    )
+    return states[:, 0].transpose(0, 1)
+
+
 def _with_placeholders(model: nn.Module) -> None:
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Embedding):
             vars(layer)["forward"] = partial(with_lookup, layer, partial(_rows, name, layer.weight.shape[1]))
         elif isinstance(layer, nn.Linear | Conv1D):
             vars(layer)["forward"] = partial(_product, name, matrix(layer).shape[0])
+        elif isinstance(layer, Recurrence):
+            vars(layer)["scan"] = _lstm
 
 # %% ../../../nbs/api/backends/onnx/tracing.ipynb #c21de044
 def state_of(model: nn.Module) -> dict[str, Tensor]:

@@ -41,15 +41,24 @@ def _named(model: str, **sizes: int) -> dict[str, Any]:
     return {"model": model, "dimensions": tuple(f"{name}={size}" for name, size in sizes.items())}
 
 
+# The most pieces, and the embedding and hidden sizes.
+_STATIC = [("static", 4096, 32, 64), ("static-conv", 4096, 32, 64), ("static-lstm", 4096, 32, 32)]
+_STATIC += [("static-conv", 8192, 64, 192), ("static-lstm", 8192, 64, 64), ("static-conv", 16384, 96, 384)]
+
+
 def static_rungs(pieces: int, labels: int) -> list[Rung]:
     "`pieces` is the most that the texts can use."
     found = []
-    for vocabulary, narrow, wide in ((4096, 32, 0), (4096, 32, 64), (8192, 64, 192), (16384, 96, 384)):
-        values = _named(
-            "static-conv" if wide else "static", vocab_size=vocabulary, embedding_size=narrow, hidden_size=wide or 64
-        )
-        weights = min(pieces, vocabulary) * narrow + 3 * narrow * wide + (narrow + wide) * labels
-        found.append(Rung(f"{values['model']} {narrow}", "static", values, weights, 3 * narrow * wide, 120_000))
+    for model, vocabulary, narrow, hidden in _STATIC:
+        # An LSTM's weights count twice, since they keep 8 bits and are multiplied as floats.
+        by_model = {
+            "static-conv": (3 * narrow * hidden, hidden),
+            "static-lstm": (16 * (narrow + hidden) * hidden, 2 * hidden),
+        }
+        work, channels = by_model.get(model, (0, 0))
+        weights = min(pieces, vocabulary) * narrow + work + (narrow + channels) * labels
+        values = _named(model, vocab_size=vocabulary, embedding_size=narrow, hidden_size=hidden)
+        found.append(Rung(f"{model} {narrow}", "static", values, weights, work, 120_000))
     return found
 
 
