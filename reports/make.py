@@ -34,7 +34,6 @@ FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FIRST_DEFAULTS = {"defaults": 1}  # See "Editions of the defaults" in docs/training.md.
 NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
-GOEMOTIONS = {"task": "goemotions", "select_by": "macro_f1"} | NO_CURVE
 SCOREBOARD = {"search_minutes": 8, "tuning_seconds": 60, "without": "mrpc:model2vec,mrpc:setfit"}
 REPORTS = {
     "rte": Entry("One run with the defaults on RTE: dense and int8", "train", [{"task": "rte"}]),
@@ -114,25 +113,24 @@ REPORTS = {
             | FIRST_DEFAULTS
         ],
     ),
-    "multilabel": Entry("Several labels for each text: GoEmotions", "train", [GOEMOTIONS | {"out": "runs/goemotions"}]),
-    "multilabel-shrink": Entry(
-        "The best model for GoEmotions in 2 MB",
-        "shrink",
-        [GOEMOTIONS | {"model": "runs/goemotions", "method": "none", "max_bytes": 2_000_000, "minutes": 12}],
+    "multilabel": Entry(
+        "Several labels for each text: GoEmotions",
+        "train",
+        [{"task": "goemotions", "select_by": "macro_f1", "out": "runs/goemotions"} | NO_CURVE],
     ),
     "tagging": Entry(
-        "Entities in CoNLL-2003, with the defaults and by a finished BERT, and parts of speech",
+        "Entities in CoNLL-2003, by MiniLM and by a finished BERT, and parts of speech",
         "train",
         [
-            {"task": "conll2003"} | NO_CURVE,
+            {"task": "conll2003", "model": MINILM} | NO_CURVE,
             {"task": "conll2003", "model": "dslim/bert-base-NER", "method": "none"} | NO_CURVE,
             {"task": "ud_ewt"} | NO_CURVE,
         ],
     ),
     "embedding": Entry(
-        "Searching SciFact with MiniLM, as it is and fine-tuned",
+        "Searching SciFact with MiniLM as it is, and with smaller vectors",
         "train",
-        [{"task": "scifact"} | NO_CURVE],
+        [{"task": "scifact", "method": "none"} | NO_CURVE],
     ),
     "rerank": Entry("Reranking the answers of WikiQA", "train", [{"task": "wikiqa"} | NO_CURVE]),
     "qa": Entry("Question answering on SQuAD", "train", [{"task": "squad"} | NO_CURVE]),
