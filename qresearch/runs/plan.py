@@ -175,10 +175,9 @@ def _student(config: Config, splits: Splits, unlabelled: list[Row]) -> tuple[Sou
 
 
 def _choice(config: Config, task: Task) -> Choice | None:
-    by_trials = config.model == "auto" and not any(Path("auto", name).exists() for name in ("config.json", "run.json"))
-    if by_trials and not issubclass(OBJECTIVES[task.objective], Supervised):
-        raise InputError(f"model='auto' is for classification and regression, not {task.objective}. Name a model.")
-    if by_trials:
+    if config.model == "auto" and not any(Path("auto", name).exists() for name in ("config.json", "run.json")):
+        if not issubclass(OBJECTIVES[task.objective], Supervised):
+            raise InputError(f"model='auto' is for classification and regression, not {task.objective}. Name a model.")
         from qresearch.runs.auto import best_by_trials  # Each trial has a plan of its own.
 
         return best_by_trials(config, task)

@@ -8,7 +8,7 @@ __all__ = ['STUDENTS', 'Student', 'student_defaults', 'is_student', 'can_slim', 
 
 # %% ../../nbs/api/training/students.ipynb #f647d4b2
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +37,12 @@ from ..sparsity.structured import importance
 # %% ../../nbs/api/training/students.ipynb #ed834a0c
 @dataclass(frozen=True)
 class Student:
-    "`sizes` are the defaults of its `dimensions`, for a teacher's config, and `lr` is its peak rate."
+    "`sizes` gives its default `dimensions` for a teacher's config, `lr` is its peak rate, and `settings` go into its config."
 
     architecture: str
     sizes: Callable[[Any], dict[str, int]]
     lr: float
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 def _static(**sizes: int) -> Student:
@@ -57,7 +58,7 @@ def _slim_sizes(teacher: Any) -> dict[str, int]:
 STUDENTS = {
     "static": _static(hidden_size=128, num_hidden_layers=0),
     "static-conv": _static(hidden_size=128, num_hidden_layers=1),
-    "static-lstm": _static(hidden_size=64),
+    "static-lstm": replace(_static(hidden_size=64), settings={"recurrent": True}),
     "slim": Student("electra", _slim_sizes, 1e-3),
 }
 
@@ -127,13 +128,12 @@ def student_source(
             "max_position_embeddings": min(longest, teacher.longest or longest)
         }
     else:
-        settings = {"type_vocab_size": 2 * paired} | ({"recurrent": True} if name == "static-lstm" else {})
-        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
+        settings = {"type_vocab_size": 2 * paired}
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("$A", "$A:0 $B:1")
         tokenizer.model_input_names = ["input_ids", *["token_type_ids"] * paired, "attention_mask"]
         tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
     settings |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "student": name}
-    config = AutoConfig.for_model(student.architecture, **sizes | settings)
+    config = AutoConfig.for_model(student.architecture, **sizes | settings | student.settings)
     tokenizer.model_max_length = getattr(config, "max_position_embeddings", longest)
     return Source(name, BUILT_IN, config, {}, blank=True), tokenizer
 

@@ -71,6 +71,10 @@ static float gelu(float x) {
     return (x + magnitude(x) * (1 - t * series * exponential(-x * x / 2))) / 2;
 }
 
+static float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+
+static float tangent(float x) { return 2 * sigmoid(2 * x) - 1; }
+
 static float dot(const float *a, const float *b, int count) {
     float sum = 0;
     for (int i = 0; i < count; i++) sum += a[i] * b[i];

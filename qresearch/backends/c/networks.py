@@ -48,10 +48,6 @@ static void read_context(int count, int second, float *highest) {
 }
 """
 _LSTM = r"""
-static float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
-
-static float tangent(float x) { return 2 * sigmoid(2 * x) - 1; }
-
 /* Keeps each state's highest value in each text, reading forwards and then backwards. */
 static void read_context(int count, int second, float *highest) {
     float *state = buffer.read + NARROW, *cell = buffer.cell, *gates = buffer.gates;
@@ -220,7 +216,7 @@ static void network(int count, int second, float *logits) {
             fill(state, 0, WIDTH);
             add(state, buffer.scratch, block->attended, WIDTH);
             convolve(block->convolution, buffer.normed, t);
-            for (int i = 0; i < CHANNELS; i++) buffer.channels[i] /= 1 + exponential(-buffer.channels[i]);
+            for (int i = 0; i < CHANNELS; i++) buffer.channels[i] *= sigmoid(buffer.channels[i]);
             product(block->convolution_output, buffer.channels, buffer.scratch);
             add(state, buffer.scratch, -block->local, WIDTH);
         }
@@ -299,7 +295,7 @@ static void network(int count, int second, float *logits) {
         }
     }
     product(pooler, buffer.states, buffer.scratch);
-    for (int i = 0; i < WIDTH; i++) buffer.scratch[i] = 1 - 2 / (1 + exponential(2 * buffer.scratch[i]));
+    for (int i = 0; i < WIDTH; i++) buffer.scratch[i] = tangent(buffer.scratch[i]);
     product(head, buffer.scratch, logits);
 }
 """
