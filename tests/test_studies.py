@@ -52,6 +52,19 @@ def test_a_planted_outlier_is_found_before_and_after_fine_tuning(quick, family, 
     assert "persist through fine-tuning holds: 1 of" in study.report().save().read_text()
 
 
+@pytest.mark.slow
+def test_outliers_are_followed_across_tasks(quick):
+    model = AutoModel.from_pretrained(save_toy(Path("loud"), "bert"))
+    with torch.no_grad():
+        model.encoder.layer[1].output.LayerNorm.weight[11] = 30
+    model.save_pretrained("loud")
+    pd.read_csv(first := quick["task"]).iloc[::3].to_csv("third.csv", index=False)
+    given = {name: value for name, value in quick.items() if name != "task"} | {"model": "loud", "max_steps": 2}
+    study = qr.outliers(**given, tasks=f"{first},third.csv")
+    assert [found["task"] for found in study.result["models"]] == [Path(first).stem, "third"]
+    assert "In all 2 runs: 11<" in study.report().save().read_text()
+
+
 def test_the_command_line_studies_a_finished_run(dense, capsys):
     assert main(["outliers", str(dense.path), "--rows", "50", "--out", "study"]) == 0
     assert Path(capsys.readouterr().out.strip()) == Path("study/outliers.html")

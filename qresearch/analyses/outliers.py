@@ -7,6 +7,7 @@ __all__ = ['Outliers', 'outliers']
 
 # %% ../../nbs/api/analyses/outliers.ipynb #9a74d50a
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -105,14 +106,15 @@ def _study(runs: list[Run], settings: dict[str, Any]) -> dict[str, Any]:
         single = reader.single_dimensions(run) if len(first["data"]["labels"]) == 2 else None
         errors = int8_errors(reader.model, reader.tokens(sample_rows(reader.train, 256, seed=0)), settings["factor"])
         seeds.append({"seed": run.result["config"]["seed"], "single": single, "int8": errors} | reader.spread())
-    about = {"model": first["model"]["name"], "task": first["data"]["name"], "rows": len(reader.train)}
+    about = {"model": first["model"]["name"], "revision": first["model"]["revision"], "task": first["data"]["name"]}
     about |= {"steps": first["training"]["steps"], "data": first["data"], "notes": first["notes"]}
-    return about | {"before": before, "seeds": seeds}
+    return about | {"rows": len(reader.train), "before": before, "seeds": seeds}
 
 # %% ../../nbs/api/analyses/outliers.ipynb #0f4def2b
 _READING = ("trust_remote_code", "device")
 _SETTINGS: OwnParameters = {
     "run": ((), several(TEXT)),
+    "tasks": ((), several(TEXT)),
     "model": ((), several(TEXT)),
     "seed": (0, several(whole_number(0), 1)),
     "factor": (5, POSITIVE),
@@ -123,8 +125,12 @@ _SETTINGS: OwnParameters = {
 def _trained(settings: dict[str, Any], shared: dict[str, Any], out: Path) -> list[Run]:
     plain = BARE | shared
     models = [{"model": model} for model in settings["model"]] or [{}]
-    task = plain.pop("task", None)
-    wanted = [config_and_task(task, plain | model | {"seed": seed}) for model in models for seed in settings["seed"]]
+    if (task := plain.pop("task", None)) is not None and settings["tasks"]:
+        raise InputError("task and tasks are both given. Leave one of them out.")
+    wanted = [
+        config_and_task(task, plain | model | {"seed": seed})
+        for model, task, seed in product(models, settings["tasks"] or [task], settings["seed"])
+    ]
     for config, loaded in wanted:
         _check_start(make_plan(config, loaded).config)  # A misspelt second model must not wait for the first.
     return [run_task(config, loaded, out) for config, loaded in wanted]

@@ -54,7 +54,11 @@ _OWN_FLAGS = {
         **_POOL,
         "margin": "The allowance for noise, in standard errors; default: 1",
     },
-    "outliers": {"factor": "An outlier has this many times the mean variance", "rows": "Training rows to read"},
+    "outliers": {
+        "factor": "An outlier has this many times the mean variance",
+        "rows": "Training rows to read",
+        "tasks": "Several tasks to train on, with commas between them",
+    },
 }
 
 
