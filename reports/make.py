@@ -118,19 +118,28 @@ REPORTS = {
         "train",
         [{"task": "goemotions", "select_by": "macro_f1", "out": "runs/goemotions"} | NO_CURVE],
     ),
+    "multilabel-shrink": Entry(
+        "The best model for GoEmotions in 2 MB",
+        "shrink",
+        [
+            {"task": "goemotions", "select_by": "macro_f1", "model": "runs/goemotions", "method": "none"}
+            | {"max_bytes": 2_000_000, "minutes": 12}
+            | NO_CURVE
+        ],
+    ),
     "tagging": Entry(
-        "Entities in CoNLL-2003, by MiniLM and by a finished BERT, and parts of speech",
+        "Entities in CoNLL-2003, with the defaults and by a finished BERT, and parts of speech",
         "train",
         [
-            {"task": "conll2003", "model": MINILM} | NO_CURVE,
+            {"task": "conll2003"} | NO_CURVE,
             {"task": "conll2003", "model": "dslim/bert-base-NER", "method": "none"} | NO_CURVE,
             {"task": "ud_ewt"} | NO_CURVE,
         ],
     ),
     "embedding": Entry(
-        "Searching SciFact with MiniLM as it is, and with smaller vectors",
+        "Searching SciFact with MiniLM, fine-tuned and as it is, and with smaller vectors",
         "train",
-        [{"task": "scifact", "method": "none"} | NO_CURVE],
+        [{"task": "scifact"} | NO_CURVE, {"task": "scifact", "method": "none"} | NO_CURVE],
     ),
     "rerank": Entry("Reranking the answers of WikiQA", "train", [{"task": "wikiqa"} | NO_CURVE]),
     "qa": Entry("Question answering on SQuAD", "train", [{"task": "squad"} | NO_CURVE]),
