@@ -37,7 +37,7 @@ from ..sparsity.structured import importance
 # %% ../../nbs/api/training/students.ipynb #ed834a0c
 @dataclass(frozen=True)
 class Student:
-    "`sizes` gives its default `dimensions` for a teacher's config, `lr` is its peak rate, and `settings` go into its config."
+    "`sizes` gives its `dimensions` for a teacher's config, `lr` is its peak rate, and `settings` go into its config."
 
     architecture: str
     sizes: Callable[[Any], dict[str, int]]
