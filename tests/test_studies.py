@@ -1,6 +1,7 @@
 """The studies of pruning methods and of outlier dimensions."""
 
 import json
+import math
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,6 +13,7 @@ from transformers import AutoModel
 import qresearch as qr
 from qresearch.cli.main import execute_report, main
 from qresearch.models.toys import save_toy
+from qresearch.runs.sparse_recipe import LONGER
 from qresearch.training.trainer import RaggedTrainer
 
 
@@ -35,6 +37,20 @@ def test_pruning_methods_are_compared_from_one_dense_run(toys, reviews):
         )
     with patch.object(RaggedTrainer, "train", side_effect=AssertionError("trained again")):
         assert "structured, 50%" in qr.compare_pruning(**small).save().read_text()
+
+
+@pytest.mark.slow
+def test_the_recipe_is_compared_as_users_get_it_and_over_seeds(toys, reviews):
+    small = {"tasks": str(reviews), "model": toys(), "methods": "recipe,magnitude", "sparsities": 0.9, "limit": 32}
+    page = qr.compare_pruning(**small, seeds="0,1", precision="fp32").save().read_text()
+    (task,) = json.loads(Path("runs/sparsity/sparsity.json").read_text())["tasks"]
+    assert len(list(Path("runs/sparsity").glob("*/result.json"))) == 6 and "range of the seeds" in page
+    assert task["cells"][0]["steps"] == math.ceil(LONGER * task["dense"]["training"]["steps"])
+    for cell in task["cells"]:
+        runs = [qr.open_run(Path("runs/sparsity", name)).result for name in cell["runs"]]
+        changes = [run["variants"]["sparse"]["difference"]["value"] for run in runs]
+        assert [run["config"]["seed"] for run in runs] == [0, 1]
+        assert cell["difference"] == {"value": pytest.approx(sum(changes) / 2), "interval": sorted(changes)}
 
 
 @pytest.mark.parametrize(("family", "last_norm"), [("bert", "encoder.layer.1.output.LayerNorm"), ("gpt2", "ln_f")])

@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..backends.predictor import load
 from ..config.errors import InputError
 from ..config.messages import say
@@ -30,6 +32,7 @@ from ..sparsity.table import PRUNINGS
 from ..studies.settings import OwnParameters, analysis_folder, call_of, one_each, split_settings, write_analysis
 
 # %% ../../nbs/api/analyses/pruning.ipynb #f6b9e154
+_SINCE_SECOND_DEFAULTS = ("recipe", "obd")  # A study that was begun without them stays without.
 _SHARE = number("above 0 and below 1", lambda value: 0 < value < 1)
 _SETTINGS: OwnParameters = {
     "tasks": ("emotion,mrpc", several(TEXT, 1)),
@@ -41,6 +44,7 @@ _SETTINGS: OwnParameters = {
     "lr": (5e-4, several(POSITIVE, 1)),
     "distill_hidden": (1, NOT_NEGATIVE),
     "calibration_rows": (256, whole_number(1)),
+    "seeds": ((), several(whole_number(0))),
 }
 
 
@@ -55,7 +59,9 @@ def _cells(settings: dict[str, Any]) -> dict[tuple[str, float], float]:
     }
 
 
-def _recipe(method: str, dense: str, epochs: float, lr: float, settings: dict[str, Any]) -> dict[str, Any]:
+def _pruning(method: str, dense: str, epochs: float, lr: float, settings: dict[str, Any]) -> dict[str, Any]:
+    if method in PRUNINGS and PRUNINGS[method].taught:
+        return {"pruning": method, "baseline": dense}
     how = {"pattern": method} if method == "structured" else {"pruning": method}
     common = how | {"model": dense, "calibration_rows": settings["calibration_rows"]}
     if method in PRUNINGS and PRUNINGS[method].schedule is None:
@@ -81,8 +87,8 @@ def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, A
     wanted, dense, cells = _cells(settings), run_task(config, task, out), {}
     for (method, sparsity), epochs in wanted.items():
         say(f"{name}: {method} at {sparsity:.0%}")
-        recipe = plain | _recipe(method, str(dense.path), epochs, lr, settings) | {"sparsity": sparsity}
-        cells[method, sparsity] = run_task(*config_and_task(name, recipe), out)
+        given = plain | _pruning(method, str(dense.path), epochs, lr, settings) | {"sparsity": sparsity}
+        cells[method, sparsity] = run_task(*config_and_task(name, given), out)
     sparsest = max((cell for cell in cells if cell[0] != "structured"), key=lambda cell: cell[1], default=None)
     timed = [cell for cell in cells if cell[0] == "structured" or cell == sparsest]
     splits = assign_splits(task, config.limit, config.seed)
@@ -102,6 +108,25 @@ def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, A
     }
 
 
+def _spread(values: list[float]) -> dict[str, Any]:
+    return {"value": float(np.mean(values)), "interval": [min(values), max(values)]}
+
+
+def _over_seeds(seeds: list[dict[str, Any]]) -> dict[str, Any]:
+    "The first seed's findings. Of several, each score is their mean, and its interval is their range."
+    first, metric = seeds[0], seeds[0]["dense"]["metric"]
+    dense = [seed["dense"]["variants"]["dense"] for seed in seeds]
+    if len(seeds) == 1:
+        return first | {"score": {"value": dense[0]["metrics"][metric], "interval": dense[0]["interval"]}}
+    cells = []
+    for same in zip(*(seed["cells"] for seed in seeds), strict=True):
+        score = _spread([cell["metrics"][metric] for cell in same])
+        means = {"metrics": {metric: score["value"]}, "interval": score["interval"]}
+        means["difference"] = _spread([cell["difference"]["value"] for cell in same])
+        cells.append(same[0] | means | {"runs": [cell["run"] for cell in same]})
+    return first | {"score": _spread([found["metrics"][metric] for found in dense]), "cells": cells}
+
+
 @restoring_process()
 def compare_pruning(**parameters: Any) -> Report:
     "Compare the pruning methods. `nbs/sparsity.ipynb` lists the parameters. Finished runs under `out` are reused."
@@ -109,12 +134,18 @@ def compare_pruning(**parameters: Any) -> Report:
         parameters, _SETTINGS, ["model", "data", "limit", "seed", "precision", "device", "defaults", "out"]
     )
     shared, out = analysis_folder(shared, "sparsity")
-    rates = one_each(settings, "lr", "tasks")
+    if settings["seeds"] and "seed" in shared:
+        raise InputError("seed and seeds are both given. Leave one of them out.")
+    if shared.get("defaults") == 1 and "methods" not in parameters:
+        settings["methods"] = tuple(name for name in settings["methods"] if name not in _SINCE_SECOND_DEFAULTS)
+    rates, seeds = one_each(settings, "lr", "tasks"), [{"seed": seed} for seed in settings["seeds"]] or [{}]
     several(choice(*PRUNINGS, "structured")).checked("methods", settings["methods"])
     for name in rates:  # A mistake in the second task must not wait for the first.
         if not issubclass(OBJECTIVES[kind := config_and_task(name, shared)[1].objective], Supervised):
             raise InputError(f"{name} is a task for {kind}. This study takes classification and regression.")
-    tasks = [_on_task(name, lr, settings, shared, out) for name, lr in rates.items()]
+    tasks = [
+        _over_seeds([_on_task(name, lr, settings, shared | seed, out) for seed in seeds]) for name, lr in rates.items()
+    ]
     result = write_analysis(
         out / "sparsity.json",
         call_of("compare_pruning", parameters),

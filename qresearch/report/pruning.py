@@ -52,28 +52,30 @@ def _name(task: Result) -> str:
 
 def _verdict(task: Result) -> str:
     result, reach = task["dense"], {method: holds_until(cells) for method, cells in _by_method(task).items()}
-    dense, held = result["variants"]["dense"], sorted(filter(reach.get, reach), key=lambda method: -reach[method])
+    dense, held = task["score"], sorted(filter(reach.get, reach), key=lambda method: -reach[method])
     methods = ", ".join(f"{method} to {reach[method]:.0%}" for method in held) or "no method"
     return (
-        f"On {_name(task)} dense scores {points(dense['metrics'][result['metric']])} {metric_name(result['metric'])} "
+        f"On {_name(task)} dense scores {points(dense['value'])} {metric_name(result['metric'])} "
         f"({span(dense['interval'])}; a constant answer gives {points(result['chance'])}). Within a point of that: "
         f"{methods}."
     )
 
 
-def _differences(task: Result) -> Html:
+def _differences(task: Result, spread: str) -> Html:
     shares = sorted({cell["sparsity"] for cell in task["cells"] if cell["method"] != "structured"})
     shares = shares or [cell["sparsity"] for cell in task["cells"]]
     rows = []
     for method, cells in _by_method(task).items():
         found = {cell["sparsity"]: change_cell(cell["difference"]) for cell in cells}
         rows.append([method, *(found.get(share, "") for share in shares)])
-    steps = {cell["sparsity"]: cell["steps"] for cell in task["cells"] if cell["steps"] and not cell["structure"]}
-    rows += [["(steps of training)", *(f"{steps[share]:,}" for share in shares)]] if steps else []
-    return table([f"{_name(task)}: against dense (95% interval)", *(f"{share:.0%}" for share in shares)], rows)
+    trained = [cell for cell in task["cells"] if cell["steps"] and not cell["structure"]]
+    for name, is_recipe in {"(steps of the recipe)": True, "(steps of training)": False}.items():
+        steps = {cell["sparsity"]: cell["steps"] for cell in trained if (cell["method"] == "recipe") == is_recipe}
+        rows += [[name, *(f"{steps[share]:,}" for share in shares)]] if steps else []
+    return table([f"{_name(task)}: against dense ({spread})", *(f"{share:.0%}" for share in shares)], rows)
 
 
-def _curves(task: Result, trained: bool) -> Html:
+def _curves(task: Result, trained: bool, spread: str) -> Html:
     result, metric = task["dense"], task["dense"]["metric"]
     methods = {method: cells for method, cells in _by_method(task).items() if bool(cells[0]["steps"]) == trained}
     if not methods:
@@ -84,7 +86,7 @@ def _curves(task: Result, trained: bool) -> Html:
             shares = [100 * cell["sparsity"] + 0.5 * (index - len(methods) / 2) for cell in cells]
             scores, intervals = [cell["metrics"][metric] for cell in cells], [cell["interval"] for cell in cells]
             error_bars(axes, shares, scores, intervals, metric, label=method, **look(method))
-        axes.axhline(100 * result["variants"]["dense"]["metrics"][metric], color="grey", linestyle="--", label="dense")
+        axes.axhline(100 * task["score"]["value"], color="grey", linestyle="--", label="dense")
         if 100 * result["chance"] > axes.get_ylim()[0]:
             axes.axhline(100 * result["chance"], color="grey", linestyle=":", label="a constant")
 
@@ -93,7 +95,8 @@ def _curves(task: Result, trained: bool) -> Html:
     best = f"The best at {last['sparsity']:.0%} is {last['method']}, with {points(last['metrics'][metric])}"
     if last["interval"][0] <= result["chance"]:
         best = f"At {last['sparsity']:.0%} no method is clearly above a constant answer"
-    caption = f"{how} on {_name(task)}. {best}. Bars are 95% intervals."
+    caption = f"{how} on {_name(task)}. {best}. A bar is the {spread}."
+    caption += " The structured model is a small dense one with as many weights." * ("structured" in methods)
     return figure(draw, caption, "weights of the blocks pruned (%)", score_label(metric))
 
 
@@ -123,21 +126,25 @@ def _method(result: dict[str, Any]) -> Html:
             f"{data['rows'][data['reported_on']]:,} {data['reported_on']} rows; threads in training: "
             f"{dense['environment']['threads']}. {' '.join(dense['notes'])}"
         )
+    seeds = "Each cell is one seed; intervals resample rows, and leave out the noise of another seed."
+    if len(settings["seeds"]) > 1:
+        seeds = f"Each score is the mean of {len(settings['seeds'])} seeds, each with its own dense run; "
+        seeds += "its range leaves out the noise of other rows."
+    recipe = "The recipe has its own steps, rate and losses. " * ("recipe" in settings["methods"])
     method = (
         "Every method starts from the task's dense run. Those that train learn from it as their teacher "
         f"(distill_hidden={settings['distill_hidden']:g}); static draws its masks at random, and so gains least from "
-        f"that start. Calibration sees {settings['calibration_rows']:,} training rows. Each cell is one seed, loaded "
-        "back from its folder; intervals resample rows, and leave out the noise of another seed. Speeds come from "
-        "five interleaved rounds on up to 256 reported rows, tokenization included."
+        f"that start. {recipe}Calibration sees {settings['calibration_rows']:,} training rows. {seeds} "
+        "Speeds come from five interleaved rounds on up to 256 reported rows, tokenization included."
     )
     return join([tag("p", method), bullets(notes), how_to_repeat(f"{result['call']}.save()", result["environment"])])
 
 
 def pruning_report(result: dict[str, Any], path: Path) -> Report:
-    tasks = result["tasks"]
-    curves = side_by_side(*(_curves(task, trained) for task in tasks for trained in (True, False)))
+    tasks, spread = result["tasks"], "range of the seeds" if len(result["settings"]["seeds"]) > 1 else "95% interval"
+    curves = side_by_side(*(_curves(task, trained, spread) for task in tasks for trained in (True, False)))
     sections = {
-        "answer": join(join([headline(_verdict(task)), _differences(task)]) for task in tasks),
+        "answer": join(join([headline(_verdict(task)), _differences(task, spread)]) for task in tasks),
         "curves": section("Score against sparsity", curves),
         "gains": section("Bytes and time", *map(_gains, tasks)),
         "repeat": section("Method", _method(result)),
