@@ -234,6 +234,7 @@ def test_what_cannot_work_is_refused_before_training(small, parameters, message)
 def test_the_study_compares_every_way_of_training(toys, reviews, corpus):
     given = {"tasks": reviews, "models": "embbert-nano", "student": "embbert-nano", "teacher": toys(), "limit": 60}
     given |= {"corpus": corpus["task"], "corpus_epochs": 1, "epochs": 2, "teacher_epochs": 1, "augment": 1}
+    given |= {"static": "static"}
     with pytest.raises(qr.InputError, match="which models lacks"):
         qr.compare_tiny(**given | {"student": "embbert"})
     Path("settings.ini").write_text("[DEFAULT]\ncalibration_rows = 8\n")
@@ -244,6 +245,8 @@ def test_the_study_compares_every_way_of_training(toys, reviews, corpus):
         measured = accuracy(qr.open_run(Path("runs/tiny", row["run"])), "int8")
         assert row["gain"]["value"] == pytest.approx(measured - scratch["variants"]["int8"]["accuracy"]["value"])
     assert len(others) == 3 and task["bag_of_words"]["accuracy"]["value"] == 1
+    (static,) = (qr.open_run(Path("runs/tiny", row["run"])) for row in task["static"])
+    assert static.result["config"]["teacher"] and "static, distilled" in text
     assert "pretraining changes the score by" in text and "authors&#x27; embbert<" not in text
 
 

@@ -33,6 +33,7 @@ from ..runs.experiment import run_task
 from ..runs.plan import make_plan
 from ..runs.record import Run, right_rows
 from ..studies.settings import OwnParameters, analysis_folder, call_of, one_each, split_settings, write_analysis
+from ..training.students import STUDENTS
 
 # %% ../../nbs/api/analyses/tiny.ipynb #aa0b1a0c
 def bag_of_words(splits: Splits) -> tuple[np.ndarray, dict[str, Any]]:
@@ -57,6 +58,7 @@ def bag_of_words(splits: Splits) -> tuple[np.ndarray, dict[str, Any]]:
     return best.predict(words.transform(joined_texts(reported))) == labels_of(reported), facts
 
 # %% ../../nbs/api/analyses/tiny.ipynb #c00f608e
+_STATIC = tuple(name for name in STUDENTS if name.startswith("static"))
 _SETTINGS: OwnParameters = {
     "tasks": ("emotion,snips,nlu,limit", several(TEXT, 1)),
     "models": (tuple(TINY), several(choice(*TINY), 1)),
@@ -65,6 +67,7 @@ _SETTINGS: OwnParameters = {
     "teacher_epochs": (0, several(NOT_NEGATIVE, 1)),
     "student": ("embbert", choice(*TINY)),
     "student_tasks": ((), several(TEXT)),
+    "static": (_STATIC, several(choice(*_STATIC))),
     "augment": (2, whole_number(0)),
     "corpus": ("wikitext2", TEXT),
     "corpus_epochs": (0, NOT_NEGATIVE),
@@ -119,9 +122,12 @@ class _Study:
             if not isinstance(plan.objective, Classification):
                 raise InputError(f"{name} is a task for {plan.task.objective}. This study takes classification.")
 
+    def taught(self, task: str, model: str, teacher: Run, epochs: float = 0) -> Run:
+        return self.run(task, model=model, epochs=epochs, teacher=teacher.path, augment=self.settings["augment"])
+
     def ways(self, task: str, scratch: Run, teacher: Run, pretrained: Run) -> dict[str, Any]:
         student, epochs = self.settings["student"], scratch.result["config"]["epochs"]
-        taught = self.run(task, model=student, epochs=epochs, teacher=teacher.path, augment=self.settings["augment"])
+        taught = self.taught(task, student, teacher, epochs)
         same = {"model": pretrained.path, "epochs": epochs}
         tuned, control = self.run(task, **same), self.run(task, **same, from_scratch=True)
         runs = {"distilled": taught, "pretrained": tuned, "the corpus's tokenizer alone": control}
@@ -141,6 +147,7 @@ class _Study:
             "data": teacher.result["data"],
             "notes": teacher.result["notes"],
             "family": [_row(name, run) for name, run in runs.items()],
+            "static": [_row(name, self.taught(task, name, teacher)) for name in self.settings["static"]],
             "teacher": _row(teacher.result["model"]["name"].split("/")[-1], teacher),
             "bag_of_words": facts | {"accuracy": mean_with_interval(right)},
             "ways": self.ways(task, runs[self.settings["student"]], teacher, pretrained) if is_student else None,
@@ -154,6 +161,8 @@ def compare_tiny(**parameters: Any) -> Report:
         parameters, _SETTINGS, ["data", "limit", "seed", "precision", "device", "defaults", "out"]
     )
     shared, out = analysis_folder(shared, "tiny")
+    if shared.get("defaults") == 1 and "static" not in parameters:  # A study that was begun without them stays without.
+        settings["static"] = ()
     study, epochs = _Study(settings, shared, out), one_each(settings, "epochs", "models")
     teacher_epochs = one_each(settings, "teacher_epochs", "tasks")
     with quiet():

@@ -30,6 +30,7 @@ from qresearch.report.style import (
 # %% ../../nbs/api/report/tiny.ipynb #84c661a1
 AUTHORS = {"imdb": 0.841, "news": 0.905, "limit": 0.764, "emotion": 0.896, "nlu": 0.882, "snips": 0.977, "sst2": 0.793}
 _BAG = "TF-IDF, logistic regression"
+_WITHOUT_ATTENTION = (_BAG, "static", "nano-embedder")
 
 
 def _name(task: Result) -> str:
@@ -45,11 +46,25 @@ def _shipped(task: Result, student: str) -> dict[str, dict[str, Any]]:
     found = {row["name"]: row["variants"]["int8"] for row in task["family"]}
     for way in ("distilled", "pretrained") if task["ways"] else ():
         found[f"{student}, {way}"] = _way(task, way)["variants"]["int8"]
+    found |= {f"{row['name']}, distilled": row["variants"]["int8"] for row in task["static"]}
     return found | {task["teacher"]["name"]: task["teacher"]["variants"]["int8"], _BAG: task["bag_of_words"]}
 
 
 def _names(result: dict[str, Any]) -> list[str]:
     return max((list(_shipped(task, result["settings"]["student"])) for task in result["tasks"]), key=len)
+
+
+def _simpler(shipped: dict[str, dict[str, Any]], student: str) -> str:
+    "A sentence on the models without attention that score above the student, however that was trained."
+    scores = {name: found["accuracy"]["value"] for name, found in shipped.items()}
+    own = [name for name in scores if name.partition(",")[0] == student]
+    simpler = [name for name in scores if name.startswith(_WITHOUT_ATTENTION) and name not in own]
+    best = max(simpler, key=scores.__getitem__)
+    if scores[best] <= max(scores[name] for name in own):
+        return f"No simpler model scores above the best {student}."
+    return (
+        f"A simpler model scores higher: {best}, with {points(scores[best])} in {kilobytes(shipped[best]['bytes'])} kB."
+    )
 
 
 def _verdict(task: Result, student: str) -> str:
@@ -63,7 +78,7 @@ def _verdict(task: Result, student: str) -> str:
     size += f", or {kilobytes(own['ship_bytes'])} kB with its tokenizer," if own.get("ship_bytes") else ""
     return (
         f"On {_name(task)}, {student} in {size} scores {points(own['accuracy']['value'])} from "
-        f"scratch{distilled}; {', '.join(beside)}."
+        f"scratch{distilled}; {', '.join(beside)}. {_simpler(shipped, student)}"
     )
 
 
@@ -171,7 +186,7 @@ def _method(result: dict[str, Any]) -> Html:
     ]
     effort = [
         [rows[0]["name"], *(f"{row['epochs']:g} in {row['seconds']:,.0f} s" for row in rows)]
-        for rows in zip(*([*task["family"], task["teacher"]] for task in tasks), strict=True)
+        for rows in zip(*([*task["family"], *task["static"], task["teacher"]] for task in tasks), strict=True)
     ]
     parts = [tag("p", differences), bullets(splits), table(["epochs trained", *map(_name, tasks)], effort)]
     return join([*parts, how_to_repeat(f"{result['call']}.save()", result["environment"])])
