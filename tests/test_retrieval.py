@@ -41,6 +41,15 @@ def beir():
     return "beir"
 
 
+def test_reported_queries_whose_documents_were_trained_on_are_counted(beir):
+    header = "query-id\tcorpus-id\tscore\n"
+    Path("beir/qrels/train.tsv").write_text(header + "0\td0\t1\n0\td1\t0\n1\td2\t1\n")
+    Path("beir/qrels/test.tsv").write_text(header + (new := "40\td1\t1\n41\td3\t1\n41\td2\t0\n"))
+    assert not qr.load_task(beir).caveats
+    Path("beir/qrels/test.tsv").write_text(header + new + "42\td4\t1\n42\td0\t1\n")
+    assert qr.load_task(beir).caveats[0].startswith("1 of the 3 queries of test have a relevant document")
+
+
 def embedder(toy, mode, normalize=False, similarity="cosine"):
     about = {"pooling": {"mode": mode, "normalize": normalize}, "prompts": {"query": "good: ", "document": "bad: "}}
     write_sentence_files(

@@ -24,7 +24,7 @@ from ...data.assembly import assemble
 from ...data.columns import Columns, choose_columns
 from ...data.formats.decoding import File, check_characters
 from ...data.formats.records import as_record, json_records
-from ...data.formats.table import Table, cell_text
+from ...data.formats.table import Caveat, Table, cell_text
 from ...data.labels import is_number
 from ...data.raw import RawTask, sealed
 from ...data.task import Task, column
@@ -118,6 +118,30 @@ def _qrels(file: File, queries: dict[str, str], places: dict[str, int]) -> dict[
     return found
 
 
+def _relevant(rows: Dataset) -> Iterator[set[str]]:
+    for batch in rows.iter(1000):
+        for documents, gains in zip(batch["documents"], batch["gains"], strict=True):
+            yield {text for text, gain in zip(documents, gains, strict=True) if gain > 0}
+
+
+def _kept_apart(splits: dict[str, Dataset], notes: list[str]) -> dict[str, Dataset]:
+    "Queries are kept apart. Documents may be shared, but a model can learn those by heart, so a note counts them."
+    splits = apart(splits, notes)
+    if "train" in splits and (reported := next((name for name in ("test", "dev") if name in splits), None)):
+        wanted = list(_relevant(splits[reported]))
+        unseen = set[str]().union(*wanted)
+        for found in _relevant(splits["train"]):
+            unseen -= found
+        if known := sum(not found <= unseen for found in wanted):
+            notes.append(
+                Caveat(
+                    f"{known:,} of the {len(wanted):,} queries of {reported} have a relevant document that a query of "
+                    "train has too, so fine-tuning may gain less on new documents."
+                )
+            )
+    return splits
+
+
 def _beir_task(raw: RawTask, folder: Path) -> Task:
     corpus, notes, splits = _mapped_corpus(raw, _beir_file(folder, "corpus")), list[str](), dict[str, Dataset]()
     queries = {entry["id"]: entry["text"] for entry in _entries(raw.file(_beir_file(folder, "queries")))}
@@ -156,7 +180,7 @@ def _beir_task(raw: RawTask, folder: Path) -> Task:
         if reported
         else _POOLED
     )
-    return raw.task(apart(splits, notes), notes=notes, columns={}, corpus=corpus if reported else None)
+    return raw.task(_kept_apart(splits, notes), notes=notes, columns={}, corpus=corpus if reported else None)
 
 # %% ../../../nbs/api/objectives/embedding/rows.ipynb #d2d14ce8
 _POOLED = "A row is a query, which searches all the documents of its split."
@@ -207,7 +231,7 @@ def embedding_task(raw: RawTask) -> Task:
         split: {query: gains for table in tables for query, gains in _judged(table, columns).items()}
         for split, tables in raw.tables.items()
     }
-    splits = apart({split: query_rows(answered(found, split, notes)) for split, found in judged.items()}, notes)
+    splits = _kept_apart({split: query_rows(answered(found, split, notes)) for split, found in judged.items()}, notes)
     task = raw.task(splits, notes=notes, columns={})
     if "train" in task.splits and "gains" not in first.nested:
         rows = {
