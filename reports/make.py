@@ -124,7 +124,6 @@ REPORTS = {
         [
             {"task": "goemotions", "select_by": "macro_f1", "model": "runs/goemotions", "method": "none"}
             | {"max_bytes": 2_000_000, "minutes": 12}
-            | NO_CURVE
         ],
     ),
     "tagging": Entry(
