@@ -140,13 +140,10 @@ def _task(task: Result) -> Html:
 
 
 def _holding(tasks: list[Result]) -> Html:
-    rows = [
-        [
-            task["data"]["name"],
-            *(f"{task['holding'][rule][key]:.0%}" for rule in ("ours", "plain") for key in ("chose", "held")),
-        ]
-        for task in tasks
-    ]
+    def cells(rates: Result) -> list[str]:
+        return [f"{rates['chose']:.0%}", f"{rates['held']:.0%}" if rates["chose"] else ""]
+
+    rows = [[task["data"]["name"], *cells(task["holding"]["ours"]), *cells(task["holding"]["plain"])] for task in tasks]
     lead = (
         "The choice among each search's models was made 200 times on 300 rows, drawn from the validation and "
         "reported rows, and judged "
