@@ -3247,6 +3247,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'qresearch.report.shrink._name': ('report/shrink.html#_name', 'qresearch/report/shrink.py'),
                                          'qresearch.report.shrink._nearest': ('report/shrink.html#_nearest', 'qresearch/report/shrink.py'),
                                          'qresearch.report.shrink._numbers': ('report/shrink.html#_numbers', 'qresearch/report/shrink.py'),
+                                         'qresearch.report.shrink._other_scores': ( 'report/shrink.html#_other_scores',
+                                                                                    'qresearch/report/shrink.py'),
                                          'qresearch.report.shrink.shrink_report': ( 'report/shrink.html#shrink_report',
                                                                                     'qresearch/report/shrink.py'),
                                          'qresearch.report.shrink.shrink_verdict': ( 'report/shrink.html#shrink_verdict',

@@ -62,6 +62,14 @@ def test_the_baseline_is_timed_once_for_the_candidates_and_again_for_the_winner(
     assert len(candidates) > 1 and len(set(candidates)) == 1 and winner != candidates[0]
 
 
+def test_the_report_says_what_the_winner_does_to_the_scores_that_the_budget_leaves_free(small):
+    before, after = (
+        qr.open_run(model.path).result["variants"][model.variant]["metrics"]["macro_f1"]
+        for model in (small.baseline, small.best)
+    )
+    assert f"macro F1 from {100 * before:.1f} to {100 * after:.1f}" in page(small)
+
+
 def test_the_winner_is_the_smallest_that_meets_the_budget_and_its_file_has_its_numbers(small, call):
     table, test = small.table, qr.load_task(call["task"]).splits["test"]
     assert small.met and small.best.bytes == table.bytes[table[table.meets_budget].ship_bytes.idxmin()]

@@ -78,6 +78,16 @@ def _header(metric: str) -> list[str]:
     ]
 
 
+def _other_scores(base: Result, winner: Result, metric: str) -> str:
+    "A budget for one score can hide a loss in another. Format 1 does not have them."
+    changes = [
+        f"{metric_name(name)} from {points(value, metric=name)} to {points(winner['metrics'][name], metric=name)}"
+        for name, value in base.get("metrics", {}).items()
+        if name != metric and name in winner["metrics"]
+    ]
+    return f"From the baseline to the winner, the other scores go: {'; '.join(changes)}." if changes else ""
+
+
 def _answer(result: Result) -> Html:
     base, winner, metric = result["baseline"], result["winner"], result["budget"]["metric"]
     named = {f"baseline, {base['variant']}": base} | ({_name(winner): winner} if winner else {})
@@ -92,7 +102,9 @@ def _answer(result: Result) -> Html:
         "resampling rows, and leave out the noise of another seed."
     )
     verdict = headline(shrink_verdict(result))
-    parts = [verdict, table(_header(metric), rows), note(method) if winner else ""]
+    parts = [verdict, table(_header(metric), rows)]
+    if winner:
+        parts.append(note(f"{_other_scores(base, winner, metric)} {method}".strip()))
     if not winner and result["models"]:
         near = [
             [_name(it), *_numbers(it, result["reference"], metric), ", ".join(it["misses"])] for it in _nearest(result)

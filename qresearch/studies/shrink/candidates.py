@@ -68,7 +68,7 @@ def _float_models(rung: Rung) -> int:
 def model_of(run: Run, variant: str, folder: Path) -> Model:
     found = run.result["variants"][variant]
     score = {"value": found["metrics"][run.result["metric"]], "interval": found["interval"]}
-    kept = ("difference", "bytes", "ship_bytes", "parameters", "examples_per_second", "speedup")
+    kept = ("metrics", "difference", "bytes", "ship_bytes", "parameters", "examples_per_second", "speedup")
     return {"run": inside(run.path, folder), "variant": variant, "score": score} | {key: found.get(key) for key in kept}
 
 # %% ../../../nbs/api/studies/shrink/candidates.ipynb #262a779c
