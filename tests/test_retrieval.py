@@ -16,13 +16,16 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 import qresearch as qr
 from qresearch.models.pooling import write_sentence_files
 from qresearch.models.toys import toy_texts
+from qresearch.objectives.embedding.search import searched
 
 TEXTS = toy_texts(6)
 
 
 @pytest.fixture
 def beir():
-    chance, texts = random.Random(0), toy_texts(60)
+    # No two documents start alike: cut short, they would be ordered by the last bits of their scores.
+    chance = random.Random(0)
+    texts = list({tuple(text.split()[:3]): text for text in toy_texts(200) if not text.startswith("the")}.values())[:60]
     write_lines(
         "beir/corpus.jsonl",
         [{"_id": f"d{at}", "title": "the" * (at % 2), "text": text} for at, text in enumerate(texts)],
@@ -58,6 +61,18 @@ def embedder(toy, mode, normalize=False, similarity="cosine"):
     return "embedder"
 
 
+def test_ties_are_broken_as_pytrec_eval_breaks_them():
+    chance, ids = np.random.default_rng(0), np.array([f"d{at}" for at in range(30)])
+    scores, gains = chance.integers(3, size=(20, 30)).astype(float), chance.integers(3, size=(20, 30))
+    judged, found = (
+        {str(at): dict(zip(ids.tolist(), row, strict=True)) for at, row in enumerate(each.tolist())}
+        for each in (gains, scores)
+    )
+    theirs = pytrec_eval.RelevanceEvaluator(judged, {"ndcg_cut.10"}).evaluate(found)
+    ours = searched(scores, ids, [{"gains": dict(enumerate(row))} for row in gains.tolist()])
+    assert ours["ndcg"] == pytest.approx([theirs[query]["ndcg_cut_10"] for query in judged])
+
+
 def test_ndcg_is_pytrec_evals_and_the_report_has_smaller_vectors(beir, toys, plain):
     run = qr.run(beir, model=embedder(toys(), "mean"), max_steps=3, **plain | {"quantize": "int8"})
     model, corpus = qr.load(run), pd.read_json("beir/corpus.jsonl", lines=True)
@@ -67,10 +82,7 @@ def test_ndcg_is_pytrec_evals_and_the_report_has_smaller_vectors(beir, toys, pla
     judged = {
         str(query): dict(zip(rows["corpus-id"], rows.score, strict=True)) for query, rows in qrels.groupby("query-id")
     }
-    found = {
-        query: dict(zip(corpus._id, scores[int(query)].astype(float).round(5).tolist(), strict=True))
-        for query in judged
-    }
+    found = {query: dict(zip(corpus._id, scores[int(query)].astype(float).tolist(), strict=True)) for query in judged}
     theirs = pd.DataFrame(pytrec_eval.RelevanceEvaluator(judged, {"ndcg_cut.10", "recip_rank"}).evaluate(found)).mean(
         axis=1
     )
