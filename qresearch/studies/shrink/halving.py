@@ -96,13 +96,14 @@ class Standings:
 
     def doubt(self, rung: Rung) -> float:
         """What its cost counts for, given how far off it was, or for a new cheap rung how far the convolutions were.
-        Until some student meets the budget, a larger cut rung is the likeliest to, and comes before long shots."""
+        Once the static students are far off or all tried, a cut rung is the likeliest to meet the budget, and comes
+        before long shots until some student does."""
+        static = [other for other in self.rungs if other.family == "static" and other.work]
+        gaps = [self.gap(self.trials[other][-1]) for other in static if other in self.trials]
         if rung.family in ("slim", "structured") and rung not in self.trials:
+            hopeful = len(gaps) < len(static) and min(gaps, default=0) <= self.near
             students = (trials for other, trials in self.trials.items() if other.rows)
-            return 1 if any(self.leader in models for trials in students for models in trials) else 1 / 3
-        gaps = [
-            self.gap(trials[-1]) for other, trials in self.trials.items() if other.family == "static" and other.work
-        ]
+            return 1 if hopeful or any(self.leader in models for trials in students for models in trials) else 1 / 3
         gap = min(gaps, default=0) / 2 if rung.family in ("static", "tiny") else 0
         gap = self.gap(self.trials[rung][-1]) if rung in self.trials else gap
         return 1 + (4 * gap / self.near) ** 2 if gap < math.inf else 1
