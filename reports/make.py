@@ -34,7 +34,11 @@ FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FIRST_DEFAULTS = {"defaults": 1}  # See "Editions of the defaults" in docs/training.md.
 NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
-SCOREBOARD = {"search_minutes": 8, "tuning_seconds": 60, "without": "mrpc:model2vec,mrpc:setfit"}
+SCOREBOARD = {
+    "search_minutes": 8,
+    "tuning_seconds": 60,
+    "without": "sst2:setfit,news:setfit,mrpc:model2vec,mrpc:setfit",
+}
 REPORTS = {
     "rte": Entry("One run with the defaults on RTE: dense and int8", "train", [{"task": "rte"}]),
     "scoreboard": Entry("shrink beside TF-IDF, fastText, model2vec and SetFit", "scoreboard", [SCOREBOARD]),

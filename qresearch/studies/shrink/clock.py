@@ -38,7 +38,7 @@ class Clock:
 
     def _rounding(self, rung: Rung) -> float:
         "Calibrating takes a pass over its rows for `int8`. With GPTQ it takes about six, and a solver."
-        if "quantize" in rung.values:
+        if rung.values.get("quantize") == ("int8",):
             return rung.work * self.calibration_rows * self.per_work
         return rung.work * (6 * self.calibration_rows * self.per_work + 1.5e-6)
 

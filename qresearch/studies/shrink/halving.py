@@ -91,7 +91,9 @@ class Standings:
         untried = [rung for rung in self.rungs if rung not in self.trials and not self.obstacle(rung)]
         cut = [rung for rung in untried if rung.family in ("slim", "structured")]
         timely = list(takewhile(lambda rung: rung not in self.late, cut))
-        found = [rung for rung in untried if rung not in cut] + timely[(len(timely) - 1) // 2 :][:1] + self._promising()
+        waiting = cut + [rung for rung in untried if rung.family == "rounded"][1:]
+        found = [rung for rung in untried if rung not in waiting]
+        found += timely[(len(timely) - 1) // 2 :][:1] + self._promising()
         return [rung for rung in found if rung not in self.late]
 
     def doubt(self, rung: Rung) -> float:

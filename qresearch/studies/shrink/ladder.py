@@ -122,6 +122,8 @@ def ladder(plan: Plan) -> list[Rung]:
         Rung("quantized", "rounded", same | {"quantize": ("int8",)}, 2 * skeleton.num_parameters(), body),
         Rung("trimmed", "rounded", same | {"trim_vocabulary": True}, body + table, body),
     ]
+    if pieces < len(plan.tokenizer):  # Trimming costs points where new texts have many new words.
+        found.append(Rung("untrimmed", "rounded", same | {"quantize": ("int4",)}, skeleton.num_parameters(), body))
     if isinstance(plan.objective, Supervised):
         found += static_rungs(pieces, max(len(plan.task.labels), 1)) + TINY_RUNGS
     if isinstance(plan.objective, Supervised) and can_slim(config):
