@@ -138,8 +138,9 @@ def test_a_sweep_and_a_search_on_ray_give_the_local_scores(in_turn, quick, clust
 
 def test_shrink_trains_its_students_on_ray(quick, cluster):
     given = {name: value for name, value in quick.items() if name not in ("quantize", "sparsity_curve")}
+    rungs = ("quantized", "static-conv 32")
     with (
-        patch("qresearch.studies.shrink.ladder", lambda plan: [ladder(plan)[at] for at in (0, 3)]),
+        patch("qresearch.studies.shrink.ladder", lambda plan: [it for it in ladder(plan) if it.name in rungs]),
         counting_steps() as steps,
     ):
         found = qr.shrink(**given, max_steps=30, calibration_rows=16, max_drop=50, backend="ray")
