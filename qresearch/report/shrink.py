@@ -79,7 +79,7 @@ def _header(metric: str) -> list[str]:
 
 
 def _other_scores(base: Result, winner: Result, metric: str) -> str:
-    "A budget for one score can hide a loss in another. Format 1 does not have them."
+    "A budget for one score can hide a loss in another. Older studies did not store them."
     changes = [
         f"{metric_name(name)} from {points(value, metric=name)} to {points(winner['metrics'][name], metric=name)}"
         for name, value in base.get("metrics", {}).items()

@@ -276,7 +276,7 @@ class Candidates:
                 self.tried.append({"name": self._sized(rung, 0).name, "outcome": f"skipped: {why}", "seconds": 0})
 
     def _in_order(self, due: list[Candidate]) -> list[Candidate]:
-        "The trimmed baseline nearly always keeps the budget, so no student may take the time that it needs."
+        "A rounded baseline usually keeps the budget, so no student may take the time that it needs."
         due = sorted(due, key=self._priority)
         for safe in (each for each in due if each.rung.family == "rounded"):
             if self.seconds(due[0]) + self.seconds(safe) > self.left(safe.rung):
