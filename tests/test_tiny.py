@@ -1,6 +1,7 @@
 """EmbBERT and its kin, through every way of training and shrinking them."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -248,6 +249,15 @@ def test_the_study_compares_every_way_of_training(toys, reviews, corpus):
     (static,) = (qr.open_run(Path("runs/tiny", row["run"])) for row in task["static"])
     assert static.result["config"]["teacher"] and "static, distilled" in text
     assert "pretraining changes the score by" in text and "authors&#x27; embbert<" not in text
+
+    other = str(shutil.copy(reviews, "other.csv"))
+    given |= {"tasks": [reviews, other], "augment": "1,0", "static": []}
+    with pytest.raises(qr.InputError, match="which student_tasks lacks"):
+        qr.compare_tiny(**given | {"student_tasks": [reviews], "pretrained_tasks": other})
+    text = qr.compare_tiny(**given | {"pretrained_tasks": [reviews]}).save().read_text()
+    ways = [task["ways"] for task in json.loads(Path("runs/tiny/tiny.json").read_text())["tasks"]]
+    assert [(len(way["rows"]), way["augment"]) for way in ways] == [(4, 1), (2, 0)]
+    assert text.count("pretraining changes the score by") == 1
 
 
 def test_the_manual_lists_each_architecture_with_its_true_size():

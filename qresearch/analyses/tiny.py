@@ -67,8 +67,9 @@ _SETTINGS: OwnParameters = {
     "teacher_epochs": (0, several(NOT_NEGATIVE, 1)),
     "student": ("embbert", choice(*TINY)),
     "student_tasks": ((), several(TEXT)),
+    "pretrained_tasks": ((), several(TEXT)),
     "static": (_STATIC, several(choice(*_STATIC))),
-    "augment": (2, whole_number(0)),
+    "augment": (2, several(whole_number(0), 1)),
     "corpus": ("wikitext2", TEXT),
     "corpus_epochs": (0, NOT_NEGATIVE),
 }
@@ -112,8 +113,10 @@ class _Study:
     def check(self) -> None:
         "A mistake in the last task must not wait for the first."
         settings = self.settings
-        if others := sorted(set(settings["student_tasks"]) - set(settings["tasks"])):
-            raise InputError(f"student_tasks has {listing(others)}, which tasks lacks. Add it there.")
+        for some, whole in [("student_tasks", "tasks"), ("pretrained_tasks", "student_tasks")]:
+            if others := sorted(set(settings[some]) - set(settings[whole])):
+                raise InputError(f"{some} has {listing(others)}, which {whole} lacks. Add it there.")
+        one_each(settings, "augment", "tasks")
         if settings["student"] not in settings["models"]:
             raise InputError(f"The student is {settings['student']}, which models lacks. Add it, or name another.")
         make_plan(*config_and_task(settings["corpus"], self.given(**self.pretraining)))
@@ -123,18 +126,20 @@ class _Study:
                 raise InputError(f"{name} is a task for {plan.task.objective}. This study takes classification.")
 
     def taught(self, task: str, model: str, teacher: Run, epochs: float = 0) -> Run:
-        return self.run(task, model=model, epochs=epochs, teacher=teacher.path, augment=self.settings["augment"])
+        augment = one_each(self.settings, "augment", "tasks")[task]
+        return self.run(task, model=model, epochs=epochs, teacher=teacher.path, augment=augment)
 
     def ways(self, task: str, scratch: Run, teacher: Run, pretrained: Run) -> dict[str, Any]:
         student, epochs = self.settings["student"], scratch.result["config"]["epochs"]
         taught = self.taught(task, student, teacher, epochs)
+        rows = [_row("from scratch", scratch), _row("distilled", taught, scratch)]
+        found = {"rows": rows, "augment": taught.result["config"]["augment"], "from_weights": None}
+        if task not in self.settings["pretrained_tasks"]:
+            return found
         same = {"model": pretrained.path, "epochs": epochs}
         tuned, control = self.run(task, **same), self.run(task, **same, from_scratch=True)
-        runs = {"distilled": taught, "pretrained": tuned, "the corpus's tokenizer alone": control}
-        return {
-            "rows": [_row("from scratch", scratch), *(_row(name, run, scratch) for name, run in runs.items())],
-            "from_weights": _gain(tuned, control),
-        }
+        rows += [_row("pretrained", tuned, scratch), _row("the corpus's tokenizer alone", control, scratch)]
+        return found | {"from_weights": _gain(tuned, control)}
 
     def on_task(self, task: str, epochs: dict[str, float], teacher_epochs: float, pretrained: Run) -> dict[str, Any]:
         teacher = self.run(task, model=self.settings["teacher"], epochs=teacher_epochs)
@@ -142,7 +147,7 @@ class _Study:
         say(f"{task}: TF-IDF with logistic regression")
         config, loaded = config_and_task(task, self.shared)
         right, facts = bag_of_words(assign_splits(loaded, config.limit, config.seed))
-        is_student = task in (self.settings["student_tasks"] or [task])
+        is_student = task in self.settings["student_tasks"]
         return {
             "data": teacher.result["data"],
             "notes": teacher.result["notes"],
@@ -163,6 +168,8 @@ def compare_tiny(**parameters: Any) -> Report:
     shared, out = analysis_folder(shared, "tiny")
     if shared.get("defaults") == 1 and "static" not in parameters:  # A study that was begun without them stays without.
         settings["static"] = ()
+    settings["student_tasks"] = settings["student_tasks"] or settings["tasks"]
+    settings["pretrained_tasks"] = settings["pretrained_tasks"] or settings["student_tasks"]
     study, epochs = _Study(settings, shared, out), one_each(settings, "epochs", "models")
     teacher_epochs = one_each(settings, "teacher_epochs", "tasks")
     with quiet():

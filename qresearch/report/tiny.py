@@ -44,8 +44,9 @@ def _way(task: Result, name: str) -> dict[str, Any]:
 def _shipped(task: Result, student: str) -> dict[str, dict[str, Any]]:
     "The `accuracy` and `bytes` of each model as it would be deployed, by its name."
     found = {row["name"]: row["variants"]["int8"] for row in task["family"]}
-    for way in ("distilled", "pretrained") if task["ways"] else ():
-        found[f"{student}, {way}"] = _way(task, way)["variants"]["int8"]
+    for way in task["ways"]["rows"] if task["ways"] else ():
+        if way["name"] in ("distilled", "pretrained"):
+            found[f"{student}, {way['name']}"] = way["variants"]["int8"]
     found |= {f"{row['name']}, distilled": row["variants"]["int8"] for row in task["static"]}
     return found | {task["teacher"]["name"]: task["teacher"]["variants"]["int8"], _BAG: task["bag_of_words"]}
 
@@ -131,20 +132,23 @@ def _ways(task: Result) -> Html:
         int8, dense = (row["variants"][name]["accuracy"] for name in ("int8", "dense"))
         effort = [f"{row['epochs']:g}", f"{row['seconds']:,.0f}"]
         rows.append([row["name"], with_interval(**int8), change_cell(row["gain"]), points(dense["value"]), *effort])
-    whole, weights = _way(task, "pretrained")["gain"], task["ways"]["from_weights"]
+    scores = table([f"{_name(task)}, augment={task['ways']['augment']}", *header], rows)
+    if not (weights := task["ways"]["from_weights"]):
+        return scores
+    whole = _way(task, "pretrained")["gain"]
     gained = (
         f"On {_name(task)} pretraining changes the score by {points(whole['value'], True)} points "
         f"({span(whole['interval'], True)}). Against random weights with the same tokenizer, it is "
         f"{points(weights['value'], True)} ({span(weights['interval'], True)})."
     )
-    return join([table([_name(task), *header], rows), tag("p", gained)])
+    return join([scores, tag("p", gained)])
 
 
 def _training(result: dict[str, Any]) -> Html:
     settings, pretrained = result["settings"], result["pretrained"]
     how = (
         f"The distilled {settings['student']} learns from the teacher's answers to the training rows and to "
-        f"{settings['augment']} altered copies of each; its time leaves out the teacher's. Pretraining was by masked "
+        f"as many altered copies of each as augment says; its time leaves out the teacher's. Pretraining was by masked "
         f"words and next sentence, for {pretrained['config']['epochs']:g} epochs on "
         f"{pretrained['data']['rows']['train']:,} "
         f"rows of {pretrained['data']['name']}, in {pretrained['training']['seconds']:,.0f} s, to a perplexity of "
