@@ -290,7 +290,7 @@ class Experiment:
                 events = replace(events, callbacks=[*events.callbacks, self._forecast(with_twin=False)])
         trained = train_model(plan, origin, scratch, checkpoints, events)
         if plan is not self._plan:
-            trained.record["student"] = {name: getattr(plan.config, name) for name in ("lr", "augment")}
+            trained.record["student"] = {"lr": plan.config.lr}
         if plan.trainings:
             drop_old_checkpoints(checkpoints, keep=1)
         return trained
