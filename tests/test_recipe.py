@@ -64,3 +64,8 @@ def test_where_there_can_be_no_teacher_it_is_refused(corpus, toys):
         qr.Experiment(**given, pruning="recipe")
     with pytest.raises(qr.InputError, match="For the recipe use qr.run"):
         qr.SparsityCallback(0.5, "recipe")
+
+
+def test_a_teacher_that_the_recipe_would_ignore_is_refused(given, dense):
+    with pytest.raises(qr.InputError, match="its own dense model"):
+        qr.Experiment(**given, pruning="recipe", teacher=dense.path)

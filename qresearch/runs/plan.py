@@ -234,6 +234,8 @@ def make_plan(config: Config, task: Task, announce: bool = False) -> Plan:
     config = replace(config, **resolve_pruning(config, config.method, skeleton, usual_pruning(config, kind)))
     if follows_recipe(config) and "teacher" in kind.refuses:
         raise InputError(f"pruning='recipe' needs a teacher, but {kind.refuses['teacher']}. Use pruning='obd'.")
+    if follows_recipe(config) and config.teacher:
+        raise InputError("pruning='recipe' learns from its own dense model. With another teacher, use pruning='obd'.")
     check_needs(config, task, splits, source)
     metric = (task.metrics or kind.metrics)[0]
     if config.selection_only and splits.validation is not None:
