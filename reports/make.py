@@ -30,6 +30,7 @@ class Entry(NamedTuple):
 
 FOLDER = Path(__file__).parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
 FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 FIRST_DEFAULTS = {"defaults": 1}  # See "Editions of the defaults" in docs/training.md.
 NO_CURVE = {"sparsity_curve": "none"}
@@ -81,12 +82,17 @@ REPORTS = {
         "benchmark",
         [{"training_only": True, "steps": 2} | dict.fromkeys(("tasks", "decoder", "score_tasks"), "none")],
     ),
-    "sparsity": Entry(
-        "Seven pruning methods at several sparsities",
+    "recipe": Entry(
+        "MiniLM at 90% sparsity on Banking77, by the recipe",
+        "train",
+        [{"task": "banking77", "sparsity": 0.9, "model": MINILM, "quantize": "none"} | NO_EXTRAS],
+    ),
+    "sparsity-minilm": Entry(
+        "Seven pruning methods on MiniLM, with under an epoch of training",
         "sparsity",
         [
             {"methods": "gradual,static,rigl,magnitude,wanda,sparsegpt,structured"}
-            | {"epochs": "0.2,0.3,0.7,0.8", "lr": "7e-4,3e-4"}
+            | {"epochs": "0.2,0.3,0.7,0.8", "lr": "7e-4,3e-4", "out": "runs/sparsity-minilm"}
             | FIRST_DEFAULTS
         ],
     ),
