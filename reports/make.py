@@ -87,6 +87,15 @@ REPORTS = {
         "train",
         [{"task": "banking77", "sparsity": 0.9, "model": MINILM, "quantize": "none"} | NO_EXTRAS],
     ),
+    "sparsity": Entry(
+        "Every pruning method and the recipe, from 50% to 97%, on a two-layer BERT",
+        "sparsity",
+        [
+            {"tasks": "banking77", "model": SMALL_BERT, "epochs": 3, "structured_epochs": 3}
+            | {"sparsities": "0.5,0.8,0.9,0.97", "structured_sparsities": "0.5,0.8,0.9"}
+            | {"lr": 1.25e-3}  # The recipe's.
+        ],
+    ),
     "sparsity-minilm": Entry(
         "Seven pruning methods on MiniLM, with under an epoch of training",
         "sparsity",
@@ -102,25 +111,17 @@ REPORTS = {
         [{"task": "sst2", "model": FINISHED_SST2, "method": "none", "quantize": "int8,int4"} | NO_EXTRAS],
     ),
     "outliers": Entry(
-        "Outlier dimensions before and after fine-tuning",
+        "Outlier dimensions before and after fine-tuning, across tasks and seeds",
         "outliers",
-        [
-            {
-                "task": "sst2",
-                "model": f"{MINILM},EleutherAI/pythia-70m-deduped",
-                "seed": "0,1",
-                "limit": 3200,
-                "epochs": 1,
-            }
-            | FIRST_DEFAULTS
-        ],
+        [{"tasks": "sst2,mrpc", "model": f"EleutherAI/pythia-14m,{SMALL_BERT}", "seed": "0,1"}],
     ),
     "tiny": Entry(
-        "EmbBERT and its kin: score against bytes on four tasks",
+        "EmbBERT and its kin, and the static students: score against bytes on five tasks",
         "tiny",
         [
-            {"epochs": "0,0,0,0,0,0,2,0", "teacher_epochs": 1, "student_tasks": "snips", "corpus_epochs": 6}
-            | FIRST_DEFAULTS
+            {"tasks": "nlu,limit,snips,emotion,sst2", "teacher_epochs": "0,1,1,1,1", "augment": "2,2,2,2,0"}
+            | {"models": "nano-embedder,embbert-nano,embbert", "static": "static,static-conv"}
+            | {"pretrained_tasks": "snips", "corpus_epochs": 6}
         ],
     ),
     "multilabel": Entry(
