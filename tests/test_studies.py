@@ -13,7 +13,9 @@ from transformers import AutoModel
 import qresearch as qr
 from qresearch.cli.main import execute_report, main
 from qresearch.models.toys import save_toy
+from qresearch.report.style import look
 from qresearch.runs.sparse_recipe import LONGER
+from qresearch.sparsity.table import PRUNINGS
 from qresearch.training.trainer import RaggedTrainer
 
 
@@ -51,6 +53,17 @@ def test_the_recipe_is_compared_as_users_get_it_and_over_seeds(toys, reviews):
         changes = [run["variants"]["sparse"]["difference"]["value"] for run in runs]
         assert [run["config"]["seed"] for run in runs] == [0, 1]
         assert cell["difference"] == {"value": pytest.approx(sum(changes) / 2), "interval": sorted(changes)}
+
+
+def test_a_structured_sparsity_out_of_reach_is_refused_before_any_run(toys, reviews):
+    with pytest.raises(qr.InputError, match=r"cannot reach sparsity 0.99 .* Ask for that\.$"):
+        qr.compare_pruning(tasks=str(reviews), model=toys(), structured_sparsities="0.5,0.99")
+    assert not list(Path("runs").glob("sparsity/*"))
+
+
+def test_no_two_pruning_methods_share_a_colour():
+    methods = [*(name for name in PRUNINGS if name not in PRUNINGS.code), "structured"]
+    assert len({look(method)["color"] for method in methods}) == len(methods)
 
 
 @pytest.mark.parametrize(("family", "last_norm"), [("bert", "encoder.layer.1.output.LayerNorm"), ("gpt2", "ln_f")])

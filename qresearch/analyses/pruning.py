@@ -14,7 +14,7 @@ import numpy as np
 
 from ..backends.predictor import load
 from ..config.errors import InputError
-from ..config.messages import say
+from ..config.messages import quiet, say
 from ..config.parameters import BARE
 from ..config.values import NOT_NEGATIVE, POSITIVE, TEXT, WORD, choice, number, several, whole_number
 from ..data.splits import assign_splits, sample_rows
@@ -27,7 +27,9 @@ from ..report.page import Report
 from ..report.pruning import pruning_report
 from ..runs.entry import config_and_task
 from ..runs.experiment import run_task
+from ..runs.plan import make_plan
 from ..runs.record import Run
+from ..sparsity.structured import target_shape
 from ..sparsity.table import PRUNINGS
 from ..studies.settings import OwnParameters, analysis_folder, call_of, one_each, split_settings, write_analysis
 
@@ -79,6 +81,17 @@ def interleaved_speeds(runs: list[Run], inputs: list, rounds: int = 5) -> list[l
             predictor.predict(inputs)
             found.append(len(inputs) / (time.perf_counter() - began))
     return [found[1:] for found in speeds]
+
+
+def _check(name: str, settings: dict[str, Any], shared: dict[str, Any]) -> None:
+    "A mistake in the last task or the last cell must not wait for the first."
+    config, task = config_and_task(name, BARE | shared)
+    if not issubclass(OBJECTIVES[task.objective], Supervised):
+        raise InputError(f"{name} is a task for {task.objective}. This study takes classification and regression.")
+    skeleton = make_plan(config, task).source.skeleton()
+    for method, sparsity in _cells(settings):
+        if method == "structured":
+            target_shape(skeleton, sparsity, config.structures)
 
 
 def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, Any], out: Path) -> dict[str, Any]:
@@ -140,9 +153,9 @@ def compare_pruning(**parameters: Any) -> Report:
         settings["methods"] = tuple(name for name in settings["methods"] if name not in _SINCE_SECOND_DEFAULTS)
     rates, seeds = one_each(settings, "lr", "tasks"), [{"seed": seed} for seed in settings["seeds"]] or [{}]
     several(choice(*PRUNINGS, "structured")).checked("methods", settings["methods"])
-    for name in rates:  # A mistake in the second task must not wait for the first.
-        if not issubclass(OBJECTIVES[kind := config_and_task(name, shared)[1].objective], Supervised):
-            raise InputError(f"{name} is a task for {kind}. This study takes classification and regression.")
+    with quiet():
+        for name in rates:
+            _check(name, settings, shared)
     tasks = [
         _over_seeds([_on_task(name, lr, settings, shared | seed, out) for seed in seeds]) for name, lr in rates.items()
     ]

@@ -98,6 +98,7 @@ class _Study:
     settings: dict[str, Any]
     shared: dict[str, Any]
     out: Path
+    augment: dict[str, float]
 
     def given(self, epochs: float = 0, **parameters: Any) -> dict[str, Any]:
         return BARE | {"quantize": "int8"} | self.shared | parameters | {"epochs": epochs or None}
@@ -116,7 +117,6 @@ class _Study:
         for some, whole in [("student_tasks", "tasks"), ("pretrained_tasks", "student_tasks")]:
             if others := sorted(set(settings[some]) - set(settings[whole])):
                 raise InputError(f"{some} has {listing(others)}, which {whole} lacks. Add it there.")
-        one_each(settings, "augment", "tasks")
         if settings["student"] not in settings["models"]:
             raise InputError(f"The student is {settings['student']}, which models lacks. Add it, or name another.")
         make_plan(*config_and_task(settings["corpus"], self.given(**self.pretraining)))
@@ -126,8 +126,7 @@ class _Study:
                 raise InputError(f"{name} is a task for {plan.task.objective}. This study takes classification.")
 
     def taught(self, task: str, model: str, teacher: Run, epochs: float = 0) -> Run:
-        augment = one_each(self.settings, "augment", "tasks")[task]
-        return self.run(task, model=model, epochs=epochs, teacher=teacher.path, augment=augment)
+        return self.run(task, model=model, epochs=epochs, teacher=teacher.path, augment=self.augment[task])
 
     def ways(self, task: str, scratch: Run, teacher: Run, pretrained: Run) -> dict[str, Any]:
         student, epochs = self.settings["student"], scratch.result["config"]["epochs"]
@@ -170,7 +169,10 @@ def compare_tiny(**parameters: Any) -> Report:
         settings["static"] = ()
     settings["student_tasks"] = settings["student_tasks"] or settings["tasks"]
     settings["pretrained_tasks"] = settings["pretrained_tasks"] or settings["student_tasks"]
-    study, epochs = _Study(settings, shared, out), one_each(settings, "epochs", "models")
+    study, epochs = (
+        _Study(settings, shared, out, one_each(settings, "augment", "tasks")),
+        one_each(settings, "epochs", "models"),
+    )
     teacher_epochs = one_each(settings, "teacher_epochs", "tasks")
     with quiet():
         study.check()

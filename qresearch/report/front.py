@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from .page import Html
-from .style import error_bars, factor, figure, look, score_label, side_by_side
+from .style import error_bars, factor, figure, legend_above, look, score_label, side_by_side
 
 # %% ../../nbs/api/report/front.ipynb #a98b5ed2
 def pareto_front(points: Sequence[Sequence[float]]) -> list[bool]:
@@ -40,9 +40,7 @@ def _against(
             axes.annotate(str(number), (x, factor(metric) * score), (5, 3), textcoords="offset points", fontsize=8)
         for (name, bar), dashes in zip(bars.items(), cycle((":", "--", "-.")), strict=False):
             axes.axhline(factor(metric) * bar, color="grey", linestyle=dashes, linewidth=1, label=name)
-        axes.legend(
-            loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=9, columnspacing=1, handletextpad=0.3
-        )
+        legend_above(axes)
         low, high = min(values := [model[key] for model in models]), max(values)
         if high > 10 * low:
             axes.set_xscale("log")

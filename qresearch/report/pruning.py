@@ -18,6 +18,7 @@ from qresearch.report.style import (
     change_cell,
     error_bars,
     figure,
+    legend_above,
     look,
     median_and_range,
     megabytes,
@@ -89,6 +90,7 @@ def _curves(task: Result, trained: bool, spread: str) -> Html:
         axes.axhline(100 * task["score"]["value"], color="grey", linestyle="--", label="dense")
         if 100 * result["chance"] > axes.get_ylim()[0]:
             axes.axhline(100 * result["chance"], color="grey", linestyle=":", label="a constant")
+        legend_above(axes)
 
     last = max((cells[-1] for cells in methods.values()), key=lambda cell: (cell["sparsity"], cell["metrics"][metric]))
     how = "With training" if trained else "In one shot"

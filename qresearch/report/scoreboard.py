@@ -17,6 +17,7 @@ from .page import Html, Report, bullets, headline, how_to_repeat, join, section,
 from qresearch.report.style import (
     change_cell,
     figure,
+    legend_above,
     megabytes,
     metric_name,
     nth_look,
@@ -102,9 +103,7 @@ def _task(task: Result) -> Html:
             )
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:,g}")
-        axes.legend(
-            loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=9, columnspacing=1, handletextpad=0.3
-        )
+        legend_above(axes)
 
     rows = [
         [

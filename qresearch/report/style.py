@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PALETTE', 'metric_name', 'factor', 'points', 'span', 'widthless', 'with_interval', 'score_cell', 'change_cell',
            'median_and_range', 'megabytes', 'kilobytes', 'speed', 'times', 'nth_look', 'look', 'score_label',
-           'log_scale', 'error_bars', 'figure', 'side_by_side']
+           'log_scale', 'legend_above', 'error_bars', 'figure', 'side_by_side']
 
 # %% ../../nbs/api/report/style.ipynb #4d96f3d2
 import base64
@@ -108,11 +108,11 @@ def times(ratio: float) -> str:
     return f"{ratio:,.{2 if ratio < 10 else 1}f}×"
 
 # %% ../../nbs/api/report/style.ipynb #9b1e6fd4
-PALETTE = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000")
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#8C6D31", "#882255")
 _MARKERS = "os^Dv<P>Xp"
 _ORDERS = (
     ("dense", "sparse", "int8", "int4", "trimmed", "adapter", "baseline", "bnb8", "nf4", "fp4", "f16", "q8_0", "q4_0"),
-    ("gradual", "magnitude", "sparsegpt", "wanda", "rigl", "static", "structured", "recipe", "obd"),
+    ("gradual", "magnitude", "sparsegpt", "wanda", "rigl", "static", "structured", "obd", "recipe"),
 )
 
 
@@ -135,6 +135,11 @@ def log_scale(axes: Axes, which: str = "x", ticks: str = "{x:g}") -> None:
     axes.set(**{f"{which}scale": "log"})
     getattr(axes, f"{which}axis").set_major_formatter(ticks)
     axes.minorticks_off()
+
+
+def legend_above(axes: Axes) -> None:
+    "For many entries, which would cover the data."
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=9, columnspacing=1, handletextpad=0.3)
 
 
 def error_bars(

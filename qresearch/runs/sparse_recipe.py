@@ -35,8 +35,6 @@ def student_config(config: Config, teacher: Source | None, kind: type[Objective]
     return replace(
         config,
         teacher=(teacher.location,) if teacher else (),
-        teacher_variant=None,
-        teacher_weights=(),
         epochs=None,
         max_steps=steps,
         lr=FASTER * config.lr,

@@ -51,9 +51,10 @@ def target_shape(model: PreTrainedModel, sparsity: float, structures: tuple[str,
         shape["neurons"] = min(now["neurons"], max(step, int(wanted / step + 1e-9) * step))
     left = shape["layers"] * (attention_left + feed_forward * shape["neurons"] / now["neurons"])
     if abs((reached := 1 - left / (now["layers"] * (attention + feed_forward))) - sparsity) > 0.02:
+        more = ", or add to structures" * (not set(now) <= set(structures))
         raise InputError(
             f"Removing {listing(structures)} cannot reach sparsity {sparsity:g} in this model; "
-            f"the nearest is {reached:.2f}. Ask for that, or add to structures."
+            f"the nearest is {reached:.2f}. Ask for that{more}."
         )
     return shape
 
