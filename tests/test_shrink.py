@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import counting_steps, interrupted_after
@@ -16,6 +17,7 @@ from qresearch.config.files import weight_files
 from qresearch.runs import learning
 from qresearch.studies.shrink.budget import Budget
 from qresearch.studies.shrink.ladder import ladder
+from qresearch.studies.shrink.resampling import holding_rates
 from qresearch.training.trainer import RaggedTrainer
 
 RUNGS = ("quantized", "trimmed", "static-conv 32", "embbert", "slim 2×8×16")
@@ -234,3 +236,9 @@ def test_a_wrong_call_is_refused_before_any_work(call, more, message):
     with pytest.raises(qr.InputError, match=message):
         qr.shrink(**call | {"out": None} | more)
     assert not Path("runs").exists()
+
+
+def test_a_rule_that_never_chose_a_model_is_not_said_to_have_held():
+    truths = np.arange(40) % 2
+    rates = holding_rates(Budget("accuracy", 1), [{"ship_bytes": 1}], 1 - truths[None], truths, truths, 20, rounds=2)
+    assert rates == dict.fromkeys(("ours", "plain"), {"chose": 0, "held": None})

@@ -20,9 +20,9 @@ def holding_rates(
     truths: np.ndarray,
     count: int,
     rounds: int = 200,
-) -> dict[str, dict[str, float]]:
+) -> dict[str, dict[str, float | None]]:
     """`said` has each model's class for each row. For each rule, how often it `chose` a model, and how often that
-    `held`."""
+    `held`, which is None if it never chose."""
     chance, classes, held = np.random.default_rng(0), truths.max() + 1, {"ours": list[bool](), "plain": list[bool]()}
 
     def changes(rows: np.ndarray) -> np.ndarray:
@@ -41,5 +41,6 @@ def holding_rates(
             if winner:
                 held[rule].append(-100 * changes(others)[winner["at"]] <= (budget.max_drop or 0) + 1e-9)
     return {
-        rule: {"chose": len(found) / rounds, "held": float(np.mean(found or [True]))} for rule, found in held.items()
+        rule: {"chose": len(found) / rounds, "held": float(np.mean(found)) if found else None}
+        for rule, found in held.items()
     }
