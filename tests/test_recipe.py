@@ -1,5 +1,6 @@
 """`sparsity` alone: a dense teacher, and its pruned student."""
 
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -7,6 +8,8 @@ import pytest
 from helpers import assert_same_weights, interrupted_after
 
 import qresearch as qr
+from qresearch.config.parameters import Config
+from qresearch.runs.sparse_recipe import times_dense
 
 
 @pytest.fixture
@@ -25,6 +28,12 @@ def test_sparsity_alone_trains_a_teacher_and_then_its_student(given, caplog):
     assert said.index("needs about 132 steps") < said.index("Training ") < said.index("The recipe will")
     assert said.index("The recipe will") < said.index("Asking the teacher")
     assert qr.run(**run.result["config"]) == run and "distillation" in run.report().save().read_text()
+
+
+def test_the_forecast_counts_layers_that_only_the_dense_run_freezes():
+    dense, student = Config(max_steps=100, batch_size=10), Config(max_steps=240, batch_size=10)
+    assert times_dense(dense, student, rows=600, layers=6) == pytest.approx(1 + (720 + 60) / 300)
+    assert times_dense(replace(dense, freeze_layers=3), student, rows=600, layers=6) == pytest.approx(1 + 780 / 200)
 
 
 def test_a_finished_model_is_its_own_teacher(given, dense):

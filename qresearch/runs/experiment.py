@@ -26,6 +26,7 @@ from ..config.values import SWITCH, is_named
 from ..data.task import Task
 from ..models.adapters import stored_bytes
 from ..models.hardware import restoring_process
+from ..models.layers import blocks
 from ..models.memory import describe_model, named_by, save_copy
 from ..models.source import Source
 from ..report.compression import zeros_figure
@@ -50,7 +51,7 @@ from qresearch.runs.sharing import (
     training_key,
     twin_plan,
 )
-from .sparse_recipe import cost_in_steps, say_duration
+from .sparse_recipe import say_duration, times_dense
 from qresearch.runs.variants import (
     TRAINED,
     Variants,
@@ -61,7 +62,6 @@ from qresearch.runs.variants import (
     save_trained,
 )
 from ..sparsity.table import follows_recipe
-from ..training.arguments import step_counts
 from ..training.checkpoints import drop_old_checkpoints
 from ..training.events import Callback, Events, checked_callbacks, pace_watch, tracking
 from ..training.parallel import join_ranks, on_rank_zero
@@ -270,14 +270,14 @@ class Experiment:
                 "Making the dense twin first"
                 + (", to be the teacher" if taught else "; give baseline=False to skip it")
             )
-            watches = (self._forecast(with_twin=True),) if taught else ()
+            watches = (self._forecast(twin),) if taught else ()
             found = Experiment.of(twin, self._runs, watches).measure().path
         return self._plan.saved(found)
 
-    def _forecast(self, with_twin: bool) -> Callback:
+    def _forecast(self, twin: Plan | None = None) -> Callback:
         "It says how long the recipe takes, as soon as the first training shows its pace."
         self._foretold, rows, student = True, self._plan.sequences, self._plan.as_student(None).config
-        ratio = 1 + cost_in_steps(student, rows) / step_counts(self.config, rows)[1] if with_twin else 1
+        ratio = times_dense(twin.config, student, rows, len(blocks(twin.source.skeleton()))) if twin else 1
         return pace_watch(None, lambda seconds: say_duration(seconds * ratio))
 
     def _fit(self) -> Trained:
@@ -287,7 +287,7 @@ class Experiment:
         if follows_recipe(plan.config):
             plan = plan.as_student(origin)
             if events and not self._foretold:
-                events = replace(events, callbacks=[*events.callbacks, self._forecast(with_twin=False)])
+                events = replace(events, callbacks=[*events.callbacks, self._forecast()])
         trained = train_model(plan, origin, scratch, checkpoints, events)
         if plan is not self._plan:
             trained.record["student"] = {"lr": plan.config.lr}
