@@ -83,17 +83,26 @@ REPORTS = {
         [{"training_only": True, "steps": 2} | dict.fromkeys(("tasks", "decoder", "score_tasks"), "none")],
     ),
     "recipe": Entry(
-        "MiniLM at 90% sparsity on Banking77, by the recipe",
+        "The recipe for sparsity: Banking77 and emotion at 90%, emotion at 2:4, and MRPC at 80% with two models",
         "train",
-        [{"task": "banking77", "sparsity": 0.9, "model": MINILM, "quantize": "none"} | NO_EXTRAS],
+        [
+            call | {"quantize": "none"} | NO_EXTRAS
+            for call in (
+                {"task": "banking77", "sparsity": 0.9, "model": MINILM},
+                {"task": "emotion", "sparsity": 0.9, "model": MINILM},
+                {"task": "emotion", "pattern": "2:4", "model": MINILM},
+                {"task": "mrpc", "sparsity": 0.8, "model": MINILM},
+                {"task": "mrpc", "sparsity": 0.8},
+            )
+        ],
     ),
     "sparsity": Entry(
-        "Every pruning method and the recipe, from 50% to 97%, on a two-layer BERT",
+        "Every pruning method and the recipe, from 50% to 97%, on a two-layer BERT, over two seeds",
         "sparsity",
         [
             {"tasks": "banking77", "model": SMALL_BERT, "epochs": 3, "structured_epochs": 3}
             | {"sparsities": "0.5,0.8,0.9,0.97", "structured_sparsities": "0.5,0.8,0.9"}
-            | {"lr": 1.25e-3}  # The recipe's.
+            | {"seeds": "0,1", "lr": 1.25e-3}  # The recipe's rate.
         ],
     ),
     "sparsity-minilm": Entry(
