@@ -169,10 +169,8 @@ def compare_tiny(**parameters: Any) -> Report:
         settings["static"] = ()
     settings["student_tasks"] = settings["student_tasks"] or settings["tasks"]
     settings["pretrained_tasks"] = settings["pretrained_tasks"] or settings["student_tasks"]
-    study, epochs = (
-        _Study(settings, shared, out, one_each(settings, "augment", "tasks")),
-        one_each(settings, "epochs", "models"),
-    )
+    study = _Study(settings, shared, out, one_each(settings, "augment", "tasks"))
+    epochs = one_each(settings, "epochs", "models")
     teacher_epochs = one_each(settings, "teacher_epochs", "tasks")
     with quiet():
         study.check()
