@@ -35,15 +35,17 @@ def execute_report(name: str, parameters: dict[str, Any]) -> None:
             variables |= parameters
 
 # %% ../../nbs/api/cli/main.ipynb #511bf631
+_OVERWRITE = {"overwrite": "Replace the study that is in the folder"}
 _POOL = {"workers": "Trainings at a time; default: one for each GPU", "backend": "local, or ray for a cluster"}
 _OWN_FLAGS = {
     "train": {"overwrite": "Make the run anew, in a folder that holds a run"},
-    "sweep": _POOL,
+    "sweep": _POOL | _OVERWRITE,
     "search": {
         "space": "Choices and ranges, such as 'lr=1e-5..1e-3:log; batch_size=16,32'",
         "trials": "In all; default: 20",
         "name": "The section of settings.ini for the winner",
         **_POOL,
+        **_OVERWRITE,
     },
     "shrink": {
         "max_drop": "The points that may be lost",
@@ -53,6 +55,7 @@ _OWN_FLAGS = {
         "minutes": "The time for the baseline and the search",
         **_POOL,
         "margin": "The allowance for noise, in standard errors; default: 1",
+        **_OVERWRITE,
     },
     "outliers": {
         "factor": "An outlier has this many times the mean variance",
@@ -112,6 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--text", help=PARAMETERS["text"].metadata["meaning"])
     predict.add_argument(*_spellings("text_pair"), help=PARAMETERS["text_pair"].metadata["meaning"])
     predict.add_argument("--kind", help="For an embedder: query, the default, or document")
+    predict.add_argument("--overwrite", action="store_true", help="Replace the file that --out names")
     chat = command("chat", "Talk with a chat run in the terminal")
     chat.add_argument("run", help="The run's folder")
     chat.add_argument("--system", help="A system prompt")

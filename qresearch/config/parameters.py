@@ -72,7 +72,7 @@ class DataParameters(Parameters):
 
     task: str = _parameter("sample", TEXT, "A task's name, a file, a folder or a Hub data set's id")
     data: str | None = _parameter(None, TEXT, "The folder that holds named tasks")
-    text: str | None = _parameter(None, TEXT, "The column with the text")
+    text: str | None = _parameter(None, TEXT, "The column with the text, or several with commas between them")
     text_pair: str | None = _parameter(None, TEXT, "The column with the second text of a pair")
     label: str | None = _parameter(None, TEXT, "The column with the label")
     objective: str | None = _parameter(
@@ -82,6 +82,11 @@ class DataParameters(Parameters):
     sheet: str | None = _parameter(None, TEXT, "The sheet of a workbook, by its name or its number from 1")
     exact_labels: bool = _parameter(False, SWITCH, "Every spelling of a label is a class, as it was typed")
     missing_label: str | None = _parameter(None, TEXT, "A label that means none, such as -1; its rows are left out")
+    unannotated: str | None = _parameter(
+        None, choice("skip", "negative"), "For tagging: texts with no annotation are left out, or have no entity"
+    )
+    split_by: str | None = _parameter(None, TEXT, "A column whose rows stay in one split if they share its value")
+    split_by_time: str | None = _parameter(None, TEXT, "A column of dates; the latest rows are the test set")
 
 
 @dataclass(frozen=True, kw_only=True)

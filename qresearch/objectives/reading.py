@@ -107,10 +107,14 @@ def load_task(
     sheet: str | int | None = None,
     exact_labels: bool = False,
     missing_label: str | int | None = None,
+    unannotated: str | None = None,
+    split_by: str | None = None,
+    split_by_time: str | None = None,
 ) -> Task:
     "A named task, a file, a folder of splits, a Hub data set's id, a DataFrame or a `datasets` object."
     values: Result = {"data": data, "text": text, "text_pair": text_pair, "label": label, "objective": objective}
     values |= {"encoding": encoding, "sheet": sheet, "exact_labels": exact_labels, "missing_label": missing_label}
+    values |= {"unannotated": unannotated, "split_by": split_by, "split_by_time": split_by_time}
     return task_for(DataParameters(task=task, **values)) if is_named(task) else task_for(DataParameters(**values), task)
 
 # %% ../../nbs/api/objectives/reading.ipynb #6c7628b7

@@ -25,7 +25,7 @@ from ..data.catalog import task_name
 # %% ../../nbs/api/runs/folder.ipynb #208fd36c
 Identity = dict[str, Any]
 _PLACES = ("out", "device", "report_to", "defaults", *DATA_PARAMETERS)
-_READING = ("encoding", "sheet", "exact_labels", "missing_label")
+_READING = ("encoding", "sheet", "exact_labels", "missing_label", "unannotated", "split_by", "split_by_time")
 
 
 def make_identity(
