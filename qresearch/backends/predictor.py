@@ -26,6 +26,7 @@ from tokenizers import Tokenizer
 
 from .decoding import checked_decoding
 from .onnx.standalone import SERVING
+from ..config.checksums import check_intact
 from ..config.errors import InputError, cause, listing, refuse, suggestion
 from ..config.files import DESCRIPTION, GGUF, GRAPH, holds_graph, read_stored, variant_folder, weight_files
 from ..config.messages import quiet
@@ -114,6 +115,7 @@ class Predictor:
         self._about = read_stored(folder / DESCRIPTION) if folder else {}
         serving = SERVING.get(self._about.get("objective", ""))
         if folder and serving and holds_graph(folder) and (folder / "tokenizer.json").is_file():
+            check_intact(folder)
             self._served = served = serving.model(folder.absolute(), _default_threads())
             self._given = (folder.absolute() if source is folder else source, *self._given[1:])
             names = served.labels if served.has_labels else []

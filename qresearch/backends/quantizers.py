@@ -7,7 +7,6 @@ __all__ = ['QUANTIZERS', 'QuantizerJob', 'Quantizer', 'register_quantizer', 'res
 
 # %% ../../nbs/api/backends/quantizers.ipynb #d41c0a4b
 import os
-import re
 import shutil
 import tempfile
 import weakref
@@ -28,6 +27,7 @@ from .onnx.backend import check_float_graph, save_onnx
 from .onnx.export import export_obstacle
 from .onnx.written import is_written
 from .predictor import Predictor
+from ..config.checksums import own_files, sealed_write
 from ..config.errors import InputError, refuse
 from ..config.files import DESCRIPTION, GGUF, RUN_FOLDERS, atomic_write, is_occupied
 from ..config.messages import quiet, say
@@ -198,10 +198,10 @@ def make_variant(
 
     say(f"Quantizing to {name}")
     device = detect_hardware(config.device).device
-    details = QUANTIZERS[name].make(
-        QuantizerJob(source, out, config, device, objective, rows and calibration, probe, recover)
-    )
-    objective.save(out)
+    with sealed_write(out) as draft:
+        job = QuantizerJob(source, draft, config, device, objective, rows and calibration, probe, recover)
+        details = QUANTIZERS[name].make(job)
+        objective.save(draft)
     return details
 
 # %% ../../nbs/api/backends/quantizers.ipynb #87c2fb29
@@ -209,16 +209,10 @@ _FOR_RUNS = ("quantize", "trim_vocabulary", "qat_steps", "qat_lr")
 _PROBE = ["Yes.", "These few words only check that the quantized model computes what its source does, 1 row at a time."]
 
 
-_WRITTEN = re.compile(
-    r"(qresearch|(generation_)?config|tokenizer(_config)?)\.json|chat_template\.jinja|predict\.py|graph|model[-.].*"
-    r"|(modules|sentence_bert_config|config_sentence_transformers)\.json|1_Pooling"
-)
-
-
 def _check_out(folder: Path, source: Path | None, overwrite: bool) -> None:
     "Only a folder that holds a variant and nothing else is replaced."
     ours = (folder / DESCRIPTION).is_file() and not (folder.parent / "run.json").exists()
-    ours = ours and all(_WRITTEN.fullmatch(path.name) for path in folder.iterdir())
+    ours = ours and set(own_files(folder)) == set(filter(Path.is_file, folder.rglob("*")))
     advice = "Give overwrite=True to replace that model, or choose" if ours else "Choose"
     holds = source and source.resolve().is_relative_to(folder.resolve())
     refuse(
@@ -273,8 +267,8 @@ def quantize(
         source = replace(source, trust_remote_code=config.trust_remote_code or given.source.trust_remote_code)
         source = save_copy(source.with_labels(given.labels) if given.labels else source, tokenizer, Path(scratch))
         source = replace(source, saved={key: value for key, value in objective.about.items() if key != "base"})
-        with atomic_write(folder := folder or Path(tempfile.mkdtemp(prefix="qresearch-"))) as draft:
-            make_variant(name, source, draft, config, objective, rows, probe)
+        folder = folder or Path(tempfile.mkdtemp(prefix="qresearch-"))
+        make_variant(name, source, folder, config, objective, rows, probe)
     found = Predictor(find_model(str(folder), source.trust_remote_code), device=config.device)
     if out is None:
         weakref.finalize(found.backend, shutil.rmtree, folder, ignore_errors=True)

@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['Result', 'FORMAT', 'RUN_FOLDERS', 'DESCRIPTION', 'GRAPH', 'GGUF', 'DiskFullError', 'explaining_full_disk', 'remove',
-           'atomic_write', 'is_occupied', 'write_text', 'write_json', 'read_json', 'read_lines', 'digest', 'shown',
-           'check_format', 'read_stored', 'weight_files', 'holds_graph', 'variant_folder', 'content_hash']
+           'draft_of', 'put_in_place', 'atomic_write', 'is_occupied', 'write_text', 'write_json', 'read_json',
+           'read_lines', 'digest', 'shown', 'check_format', 'read_stored', 'weight_files', 'holds_graph',
+           'variant_folder', 'content_hash']
 
 # %% ../../nbs/api/config/files.ipynb #8543febd
 import hashlib
@@ -50,22 +51,34 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[Path]:
-    "A path to write a file or folder to; it becomes `path` if the block ends well."
+def draft_of(path: Path) -> Iterator[Path]:
+    "A path beside `path`, of which nothing is left after the block."
     draft = path.with_name(f".partial-{os.getpid()}-{path.name}")
     try:
         with explaining_full_disk(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             remove(draft)
             yield draft
-            for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
-                with file.open("r+b") as written:
-                    os.fsync(written.fileno())
-            if draft.is_dir():
-                remove(path)
-            draft.replace(path)
     finally:
         remove(draft)
+
+
+def put_in_place(draft: Path, path: Path) -> None:
+    "Rename a file or folder, once it is safely on the disk."
+    for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+        with file.open("r+b") as written:
+            os.fsync(written.fileno())
+    if draft.is_dir():
+        remove(path)
+    draft.replace(path)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    "A path to write a file or folder to; it becomes `path` if the block ends well."
+    with draft_of(path) as draft:
+        yield draft
+        put_in_place(draft, path)
 
 
 def is_occupied(path: Path) -> bool:

@@ -17,6 +17,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ..config.checksums import CHECKSUMS
+
 # %% ../../nbs/api/models/compact.ipynb #7b4f1c0b
 def pack_bits(mask: Tensor) -> Tensor:
     "A boolean tensor, eight to a byte."
@@ -61,7 +63,11 @@ def compact_share(folder: Path) -> float | None:
 def expand_folder(folder: Path, out: Path) -> None:
     "Write the checkpoint in `folder` to `out` as a stock one."
     shutil.copytree(
-        folder, out, ignore=shutil.ignore_patterns("compact-*"), dirs_exist_ok=True, copy_function=shutil.copyfile
+        folder,
+        out,
+        ignore=shutil.ignore_patterns("compact-*", CHECKSUMS),
+        dirs_exist_ok=True,
+        copy_function=shutil.copyfile,
     )
     for file in folder.glob("compact-*.safetensors"):
         with safe_open(file, "pt") as opened:

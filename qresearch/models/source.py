@@ -20,6 +20,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
+from ..config.checksums import check_intact
 from ..config.errors import InputError, cause
 from qresearch.config.files import (
     DESCRIPTION,
@@ -218,6 +219,7 @@ def _model_folder(folder: Path) -> Path:
         folder = variant_folder(folder)
     elif (folder / "run.json").is_file():
         raise InputError(f"The run in {folder} is unfinished. Repeat its command to finish it.")
+    check_intact(folder)
     if not ((folder / "config.json").is_file() or (folder / _ADAPTER).is_file()) or not weight_files(folder):
         raise InputError(
             f"{folder} holds no model: it needs config.json and the weights. "

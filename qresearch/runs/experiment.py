@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..backends.predictor import Predictor, load
+from ..config.checksums import is_intact
 from ..config.errors import InputError, listing, refuse
 from ..config.files import Result, atomic_write, content_hash, weight_files
 from ..config.messages import quiet, say
@@ -157,9 +158,10 @@ class Experiment:
         if overwrite or not on_rank_zero((self.path / "result.json").is_file):
             check_room(plan)
         needed = [source.folder for source in filter(None, [plan.source, *plan.teachers, plan.baseline])]
-        doomed = [path.resolve() for path in made_by_run(self.path)] if overwrite else []
+        doomed = [file.resolve() for file in made_by_run(self.path)] if overwrite else []
         for path in filter(None, [*needed, Path(plan.config.task).expanduser()]):
-            if any(map(path.resolve().is_relative_to, doomed)):
+            inside = path.resolve().is_relative_to(self.path.resolve())
+            if inside and any(file.is_relative_to(path.resolve()) for file in doomed):
                 raise InputError(f"overwrite=True would delete {path}, which this run needs. Choose another out.")
 
     def _announce(self) -> None:
@@ -241,7 +243,7 @@ class Experiment:
     def _is_intact(self) -> bool:
         "Whether its variants are still there. Another run in their place is refused."
         check_folder(self.path, self._identity)
-        return all(weight_files(self.path / name) for name in self._made.details)
+        return all(is_intact(self.path / name) for name in self._made.details)
 
     @contextmanager
     def _working(self) -> Iterator[None]:

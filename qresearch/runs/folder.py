@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['Identity', 'make_identity', 'file_stem', 'default_folder', 'stored_run', 'stored_identity', 'stored_defaults',
-           'check_folder', 'is_finished', 'locked', 'clear_drafts', 'made_by_run', 'claimed']
+           'check_folder', 'is_finished', 'locked', 'clear_drafts', 'checkpoint_files', 'prediction_files',
+           'made_by_run', 'claimed']
 
 # %% ../../nbs/api/runs/folder.ipynb #a9c76827
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,8 +17,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ..config.checksums import CHECKSUMS, delete_files, is_intact, own_files
 from ..config.errors import InputError, cause
-from ..config.files import DESCRIPTION, FORMAT, Result, digest, read_stored, remove, weight_files, write_json
+from ..config.files import FORMAT, Result, digest, read_stored, remove, write_json
 from ..config.parameters import DATA_PARAMETERS, LATEST_DEFAULTS, Config, changed_values
 from ..data.catalog import task_name
 
@@ -124,13 +125,14 @@ def check_folder(folder: Path, identity: Identity | None) -> None:
 
 
 def is_finished(folder: Path, identity: Identity, metrics: Result | None = None) -> bool:
-    "A run with a failed or deleted variant, or without one of the registered `metrics`, has a result and work left."
+    "A run with a failed, deleted or damaged variant, or without one of the registered `metrics`, has work left."
     check_folder(folder, identity)
     result = read_stored(folder / "result.json")
     finished = bool(result) and not result.get("failed") and (metrics or {}).items() <= result.get("code", {}).items()
-    finished = finished and all(weight_files(folder / name) for name in result.get("variants", ()))
+    finished = finished and all(is_intact(folder / name) for name in result.get("variants", ()))
     if finished:  # The run may have been killed while it cleared these away.
-        shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+        with suppress(OSError):
+            delete_files(checkpoint_files(folder), folder)
     return finished
 
 
@@ -157,14 +159,35 @@ def clear_drafts(folder: Path) -> None:
         remove(draft)
 
 
-_MADE = "result.json README.md report.html events.jsonl trackers.json checkpoints predictions tensorboard/events.out.*"
+_MADE = ("result.json", "README.md", "report.html", "events.jsonl", "trackers.json", "tensorboard/events.out.*")
+
+
+def _variant_names(folder: Path) -> tuple[str, ...]:
+    quantized = stored_run(folder).get("config", {}).get("quantize", ())
+    return "dense", "sparse", "adapter", "trimmed", *quantized
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    "What a run keeps while it is unfinished: its steps, the models that it starts from, and those of its variants."
+    patterns = ("step-*[0-9]", "base", "merged", *_variant_names(folder))
+    places = [place for pattern in patterns for place in folder.glob(f"checkpoints/{pattern}")]
+    return [file for place in places for file in place.rglob("*") if file.is_file()]
+
+
+def prediction_files(folder: Path) -> list[Path]:
+    "A run that was stored without a list of them has those that are named after its models and splits."
+    if (folder / "predictions" / CHECKSUMS).is_file():
+        return own_files(folder / "predictions")
+    models = "|".join(("baseline", "before", *_variant_names(folder)))
+    usual = re.compile(rf"({models})(-(dev|test)(_matched|_mismatched)?)?(-replies)?\.jsonl|inputs\.json")
+    return [file for file in folder.glob("predictions/*") if usual.fullmatch(file.name)]
 
 
 def made_by_run(folder: Path) -> list[Path]:
-    "What overwriting deletes, the result first. A user's own files stay, and so do rows, which the next run may read."
-    variants = ("dense", "sparse", "adapter", "trimmed", *stored_run(folder).get("config", {}).get("quantize", ()))
-    found = [path for pattern in _MADE.split() for path in folder.glob(pattern)]
-    return found + [folder / name for name in variants if (folder / name / DESCRIPTION).is_file()]
+    "The files that overwriting deletes, the result first. A user's own stay, and so do the rows in `data/`."
+    files = [file for pattern in _MADE for file in folder.glob(pattern)]
+    files += checkpoint_files(folder) + prediction_files(folder)
+    return files + [file for name in _variant_names(folder) for file in own_files(folder / name)]
 
 
 @contextmanager
@@ -173,8 +196,8 @@ def claimed(folder: Path, identity: Identity, overwrite: bool = False, **more: A
     check_folder(folder, None if overwrite else identity)
     with locked(folder):
         check_folder(folder, None if overwrite else identity)
-        for path in made_by_run(folder) if overwrite and _is_run(folder) else ():
-            remove(path)
+        if overwrite and _is_run(folder):
+            delete_files(made_by_run(folder), folder)
         clear_drafts(folder)
         if stored_identity(folder) != identity:
             remove(folder / "events.jsonl")

@@ -103,8 +103,8 @@ _LAST_BASELINE: dict[str, tuple[np.ndarray, np.ndarray, float]] = {}
 
 
 class Measurer:
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        self.plan, self.folder = plan, folder
+    def __init__(self, plan: Plan, folder: Path, answers: Path) -> None:
+        self.plan, self.folder, self.answers = plan, folder, answers
         self.reference: dict[str, Evaluation] = {}
         self.reference_speed = 0.0
 
@@ -153,9 +153,9 @@ class Measurer:
             )
             scored[split] = scored[split].with_replies(replies, self.reference.get(split))
             if replies:
-                write_predictions(self.folder / "predictions" / f"{stem}-replies.jsonl", replies.rows)
+                write_predictions(self.answers / f"{stem}-replies.jsonl", replies.rows)
                 found["samples"] = found["samples"] or _shortened(replies)
-            write_predictions(self.folder / "predictions" / f"{stem}.jsonl", scored[split].predictions())
+            write_predictions(self.answers / f"{stem}.jsonl", scored[split].predictions())
         found |= {
             "bytes": predictor.weight_bytes(),
             "ship_bytes": predictor.ship_bytes(),
@@ -198,7 +198,7 @@ class Measurer:
         )
         for replies in filter(None, written):
             scored, samples = scored.with_replies(replies, trained), _shortened(replies)
-            write_predictions(self.folder / "predictions" / "before-replies.jsonl", replies.rows)
+            write_predictions(self.answers / "before-replies.jsonl", replies.rows)
         gain = trained.minus(scored)
         return {"name": objective.before, "gain": gain, "samples": samples} | scored.summary()
 

@@ -44,8 +44,8 @@ def has_errors(kind: type[Objective]) -> bool:
     return kind.head == "classifier" or kind.mistakes([]) is not None
 
 
-def write_inputs(folder: Path, rows: Dataset) -> None:
-    write_json(folder / INPUTS, _texts(rows))
+def write_inputs(predictions: Path, rows: Dataset) -> None:
+    write_json(predictions / Path(INPUTS).name, _texts(rows))
 
 
 def reported_texts(folder: Path, result: dict[str, Any]) -> dict[str, list[str]]:

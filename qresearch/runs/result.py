@@ -19,8 +19,9 @@ from safetensors import safe_open
 
 from ..backends.base import LOOSE, TIGHT, check_agreement
 from ..backends.predictor import Predictor
+from ..config.checksums import delete_files, sealed_write
 from ..config.errors import holding, listing
-from ..config.files import FORMAT, Result, atomic_write, remove, shown, write_json, write_text
+from ..config.files import FORMAT, Result, atomic_write, shown, write_json, write_text
 from ..config.messages import say
 from ..data.splits import assign_splits, overlaps, sample_rows
 from ..data.task import labels_of
@@ -30,6 +31,7 @@ from ..models.source import Source
 from ..objectives.metrics import is_loss
 from ..report.card import model_card
 from .choice import MEGABYTES
+from .folder import checkpoint_files, prediction_files
 from .labelling import predict_unlabelled
 from .measure import Measurer, sparsity_curve
 from .plan import Plan
@@ -160,8 +162,9 @@ def _timed_apart(variants: dict[str, dict[str, Any]]) -> list[str]:
     return [note] if 0 < len(on_cpu) < len(variants) else []
 
 
-def result_of(plan: Plan, made: Variants, baseline: Source | None, folder: Path) -> dict[str, Any]:
-    config, measurer, variants, curve, compared_with = plan.config, Measurer(plan, folder), {}, None, None
+def result_of(plan: Plan, made: Variants, baseline: Source | None, folder: Path, answers: Path) -> dict[str, Any]:
+    "The variants' predictions are written to `answers`."
+    config, measurer, variants, curve, compared_with = plan.config, Measurer(plan, folder, answers), {}, None, None
     first, truths = next(iter(made.details)), plan.examples(plan.splits.test).truths
     opened = partial(Predictor, packing=config.packing, device="cpu" if config.measure_on == "cpu" else config.device)
     if baseline:
@@ -183,7 +186,7 @@ def result_of(plan: Plan, made: Variants, baseline: Source | None, folder: Path)
         predictor = None  # type: ignore[assignment]  # One model at a time.
     data = describe_data(plan)
     if has_errors(type(plan.objective)):
-        write_inputs(folder, plan.splits.test)
+        write_inputs(answers, plan.splits.test)
     return {
         "format": FORMAT,
         "config": config.to_dict(),
@@ -229,10 +232,12 @@ def with_saved_rows(plan: Plan, folder: Path) -> Plan:
 
 # %% ../../nbs/api/runs/result.ipynb #baa11036
 def write_result(plan: Plan, made: Variants, baseline: Source | None, folder: Path) -> Result:
-    result = result_of(plan if plan.task.origin else with_saved_rows(plan, folder), made, baseline, folder)
+    with sealed_write(folder / "predictions") as answers:
+        result = result_of(plan if plan.task.origin else with_saved_rows(plan, folder), made, baseline, folder, answers)
+        delete_files(prediction_files(folder), folder)
     for name in (None, *result["variants"]):
         write_text(folder / (name or "") / "README.md", model_card(result, name))
     write_json(folder / "result.json", result)
     if not made.failed:  # Otherwise the next try would have to train again.
-        remove(folder / "checkpoints")
+        delete_files(checkpoint_files(folder), folder)
     return result

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..backends.quantizers import QUANTIZERS
+from ..config.checksums import check_intact
 from ..config.errors import InputError
 from ..config.files import content_hash, digest, variant_folder
 from ..config.parameters import BARE, MEASURING, PRUNING, QUANTIZING, reset
@@ -77,7 +78,8 @@ def find_finished_run(plan: Plan, *places: Path) -> Path | None:
     for result in sorted({found for place in places for found in place.glob("*/result.json")}):
         try:
             if (stored := stored_identity(result.parent)) and _training_of(stored) == wanted:
-                return variant_folder(result.parent).parent
+                check_intact(main := variant_folder(result.parent))
+                return main.parent
         except (InputError, OSError):
             continue  # A damaged, emptied or newer neighbour is not this run's concern.
     return None

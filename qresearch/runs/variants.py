@@ -20,8 +20,9 @@ from transformers import PreTrainedModel
 
 from ..backends.base import check_agreement, stock_outputs
 from ..backends.quantizers import make_variant
+from ..config.checksums import delete_own_files, is_intact, sealed_write
 from ..config.errors import cause
-from ..config.files import DESCRIPTION, Result, read_stored, remove, weight_files
+from ..config.files import DESCRIPTION, Result, read_stored
 from ..config.messages import say
 from ..data.splits import sample_rows
 from ..data.task import all_texts
@@ -69,7 +70,7 @@ class Variants:
         if result["main"] == "adapter" and result["config"]["sparsity"]:
             found.zeros = result["variants"]["adapter"]
         for name, variant in result["variants"].items():
-            if weight_files(folder / name):
+            if is_intact(folder / name):
                 found.details[name] = {key: variant[key] for key in ("quantization", "vocabulary") if key in variant}
         return found
 
@@ -104,10 +105,10 @@ def _settle(plan: Plan, model: nn.Module) -> float | None:
 
 def _save(plan: Plan, model: nn.Module, made: Variants, out: Path, as_variant: bool = True) -> None:
     sparse = out.name == "sparse"
-    save_model(
-        out, model, plan.tokenizer, plan.about, compact=sparse and bool(plan.config.pruning or inherited_masks(model))
-    )
-    plan.objective.save(out)
+    compact = sparse and bool(plan.config.pruning or inherited_masks(model))
+    with sealed_write(out) as draft:
+        save_model(draft, model, plan.tokenizer, plan.about, compact)
+        plan.objective.save(draft)
     made.last, made.zeros = out, count_weights(model, plan.config.prune_embeddings) if sparse else None
     if as_variant:
         made.main, made.details[out.name] = out.name, {}
@@ -122,8 +123,9 @@ def save_trained(plan: Plan, trained: Trained, folder: Path) -> Variants:
     config, start, model = plan.config, trained.start, trained.model
     made = Variants(trained.record, trained.structure, folder, temperature=_settle(plan, model))
     if has_adapter := config.method in ("lora", "qlora"):
-        save_adapter(folder / "adapter", model, start.base, plan.tokenizer, plan.about, trained.masks)
-        plan.objective.save(folder / "adapter")
+        with sealed_write(folder / "adapter") as draft:
+            save_adapter(draft, model, start.base, plan.tokenizer, plan.about, trained.masks)
+            plan.objective.save(draft)
         made.expected["adapter"] = stock_outputs(plan.objective, model, plan.probe())
         model = merged(model).to(plan.hardware.device)
         if config.bits != 8:  # An 8-bit base rounds its inputs too, and the merged model does not.
@@ -151,7 +153,7 @@ def surviving(name: str, failed: dict[str, str], folder: Path) -> Iterator[None]
         yield
     except Exception as error:  # Whatever the libraries under a quantizer may raise.
         failed[name] = f"{type(error).__name__}: {cause(error)}"
-        remove(folder / name)
+        delete_own_files(folder / name)
         say(f"The variant {name} failed ({failed[name]}). The others go on.")
 
 # %% ../../nbs/api/runs/variants.ipynb #5cd0a19d
@@ -175,8 +177,9 @@ def _trim(plan: Plan, source: Source, out: Path) -> Result:
     texts += plan.about.get("prompts", {}).values()
     before = stock_outputs(plan.objective, model, plan.probe())
     tokenizer = trim_vocabulary(model, load_tokenizer(source), texts)
-    save_model(out, model, tokenizer, source.saved, compact=is_compact(Path(source.location)))
-    plan.objective.save(out)
+    with sealed_write(out) as draft:
+        save_model(draft, model, tokenizer, source.saved, compact=is_compact(Path(source.location)))
+        plan.objective.save(draft)
     after = stock_outputs(plan.objective, load_model(plan.saved(out)), replace(plan, tokenizer=tokenizer).probe())
     check_agreement("The trimmed model", after, before, "Leave out trim_vocabulary.")
     return {"vocabulary": {"before": source.config.vocab_size, "after": len(tokenizer)}}

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Sampler
 from transformers import PrinterCallback, Trainer, TrainerState
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from ..config.checksums import seal
 from ..config.errors import InputError, cause
 from ..config.files import atomic_write, read_json, write_json
 from ..config.process import is_rank_zero, process_count, rank
@@ -29,7 +30,7 @@ from ..models.allocator import HoleCollector
 from ..models.layers import head_names, unwrap
 from ..models.tokens import Tokens
 from ..sparsity.structured import Loss
-from .checkpoints import drop_old_checkpoints, seal
+from .checkpoints import drop_old_checkpoints
 from .parallel import average_gradients, own_share
 from .plugin import Plugin, load_weights, trained_parameters, trained_weights
 
