@@ -136,10 +136,15 @@ def test_overwrite_keeps_a_users_folders_whatever_their_names(short):
     for name in ("trimmed", "wandb", "tensorboard", "predictions"):
         Path("run", name).mkdir(exist_ok=True)
         shutil.copy(short["task"], f"run/{name}/mine.csv")
-    with pytest.raises(qr.InputError, match="would delete run/predictions/mine.csv"):
-        qr.run(**short | {"task": "run/predictions/mine.csv"}, out="run", overwrite=True)
+    with pytest.raises(qr.InputError, match="would delete run/dense"):
+        qr.run(**short | {"model": "run"}, out="run", overwrite=True)
     qr.run(**short, out="run", overwrite=True)
-    assert {file.parent.name for file in Path("run").glob("*/mine.csv")} == {"trimmed", "wandb", "tensorboard"}
+    assert {file.parent.name for file in Path("run").glob("*/mine.csv")} == {
+        "trimmed",
+        "wandb",
+        "tensorboard",
+        "predictions",
+    }
 
 
 def test_a_step_makes_a_deleted_variant_again_and_notices_another_run(short):

@@ -26,6 +26,7 @@ from qresearch.models.patches import make_portable
 from qresearch.models.toys import toy_texts
 
 AWKWARD = [*TEXTS, "", " good ", "naïve 東京 \U0001f600", "good " * 300, "[PAD] the [PAD]"]
+UNCHECKED = ("README.md", "predict.py", "requirements.txt", "checksums.json")
 QUESTIONS = [("was " * size, f"{'the was ' * size}7 good the") for size in (1, 3, 20)] + [("was", "the the")]
 
 
@@ -131,7 +132,7 @@ def test_the_manuals_javascript_gives_our_labels(quick, toys):
 @pytest.mark.parametrize("variant", ["int8", "dense"])
 def test_a_missing_or_damaged_file_is_named(dense, variant):
     shutil.copytree(dense.path, "run")
-    for file in [file for file in Path("run", variant).iterdir() if file.name not in ("README.md", "predict.py")]:
+    for file in [file for file in Path("run", variant).iterdir() if file.name not in UNCHECKED]:
         whole = file.read_bytes()
         for content in (None, b"", whole[: len(whole) // 2]):
             file.unlink() if content is None else file.write_bytes(content)

@@ -32,8 +32,7 @@ from ..objectives.metrics import is_loss
 from ..report.card import model_card
 from .choice import MEGABYTES
 from .folder import checkpoint_files, prediction_files
-from .labelling import predict_unlabelled
-from .measure import Measurer, sparsity_curve
+from .measure import Measurer, predict_unlabelled, sparsity_curve
 from .plan import Plan
 from .record import has_errors, write_inputs
 from .references import references
@@ -180,7 +179,7 @@ def result_of(plan: Plan, made: Variants, baseline: Source | None, folder: Path,
                 check_agreement(f"The saved {name}", found, made.expected[name], advice, LOOSE if loose else TIGHT)
             variants[name] = measurer.measure(name, predictor) | details
         if name == made.main and config.predict_unlabelled:
-            predict_unlabelled(plan, predictor, name, folder)
+            predict_unlabelled(plan, predictor, name, answers)
         if name == first:
             curve = sparsity_curve(plan, predictor)
         predictor = None  # type: ignore[assignment]  # One model at a time.
