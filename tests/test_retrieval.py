@@ -189,4 +189,4 @@ def test_no_query_is_in_two_splits_and_another_reading_is_named(jobs):
         assert sum(map(len, queries)) == len(set.union(*queries)) == 100
     assert "17 queries of train" in task.caveats[0]
     either = qr.load_task(rows.set_axis(["question", "sentence", "label"], axis=1))
-    assert either.objective == "classification" and "objective='rerank'" in either.caveats[-1]
+    assert either.objective == "rerank" and "objective='classification'" in either.notes[-1]

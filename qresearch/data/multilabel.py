@@ -14,6 +14,7 @@ from typing import Any
 
 from ..config.errors import InputError, listing
 from .formats.table import Caveat, Table, cell_text, column_key, name_key, structured
+from .missing import is_mark
 
 # %% ../../nbs/api/data/multilabel.ipynb #bdf86ccc
 class SeveralLabels(InputError):
@@ -143,7 +144,7 @@ def is_flag(cell: str) -> bool:
 def column_groups(table: Table, names: list[str]) -> tuple[list[str], list[str]]:
     "Those of the columns `names` that hold a yes or a no, and those that are numbered labels; two or more, or none."
     keys = {name: {name_key(cell) for cell in set(table.spelt(name))} for name in names if names.count(name) == 1}
-    flags = [name for name, found in keys.items() if found <= _YES | _NO and found & _YES]
+    flags = [name for name, cells in keys.items() if cells & _YES and all(map(is_mark, cells - _YES - _NO))]
     numbered = [name for name in keys if re.fullmatch(r"(label|tag|class|category|topic)\d+", column_key(name))]
     return flags * (len(flags) > 1), numbered * (len(numbered) > 1)
 

@@ -18,29 +18,35 @@ from ..data.unlabelled import is_unspaced
 from .base import Chart, Evidence, Listing, Predictions
 
 # %% ../../nbs/api/objectives/ranking.ipynb #5bb74e44
-def query_rows(judged: dict[str, dict[str, float]]) -> Dataset:
-    "From each query's gain for each of its documents."
+def query_rows(judged: dict[str, dict[str, float]], floor: float = 0) -> Dataset:
+    "From each query's gain for each of its documents. On a scale that starts above 0, `floor` is not relevant."
     features = Features({"text": Value("string"), "documents": List(Value("string")), "gains": List(Value("float64"))})
     columns = {
         "text": list(judged),
         "documents": list(map(list, judged.values())),
         "gains": [list(gains.values()) for gains in judged.values()],
     }
-    return sealed(Dataset.from_dict(columns, features))
+    rows = Dataset.from_dict(columns, features)
+    return sealed(rows.add_column("floor", [float(floor)] * len(rows)) if floor else rows)
 
 # %% ../../nbs/api/objectives/ranking.ipynb #61e9adc3
-def ranking_scores(ranked: np.ndarray, judged: Iterable[float]) -> dict[str, float]:
-    "`ranked` has the gains of the documents that were returned, in their order, and `judged` those of all the query's."
-    ideal, places = (
-        np.array(sorted((gain for gain in judged if gain > 0), reverse=True)),
-        np.flatnonzero(ranked > 0) + 1,
-    )
-    found, best = ((gains[:10].clip(0) / np.log2(np.arange(len(gains[:10])) + 2)).sum() for gains in (ranked, ideal))
+def _dcg(gains: np.ndarray) -> float:
+    first = gains[:10].clip(0)
+    return (first / np.log2(np.arange(len(first)) + 2)).sum()
+
+
+def ranking_scores(ranked: np.ndarray, judged: Iterable[float], floor: float = 0) -> dict[str, float]:
+    """`ranked` has the gains of the documents that were returned, in their order, and `judged` those of all the
+    query's. A gain above `floor` is relevant."""
+    ideal, places = np.array(sorted(judged, reverse=True)), np.flatnonzero(ranked > floor) + 1
+    relevant = np.sum(ideal > floor)
+    if not relevant:
+        return dict.fromkeys(("ndcg", "mrr", "map", "recall"), 0.0)
     return {
-        "ndcg": found / best,
+        "ndcg": _dcg(ranked) / _dcg(ideal),
         "mrr": 1 / places[0] if len(places) else 0,
-        "map": (np.arange(1, len(places) + 1) / places).sum() / len(ideal),
-        "recall": len(places) / len(ideal),
+        "map": (np.arange(1, len(places) + 1) / places).sum() / relevant,
+        "recall": len(places) / relevant,
     }
 
 # %% ../../nbs/api/objectives/ranking.ipynb #257dd7ab

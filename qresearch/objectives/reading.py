@@ -26,6 +26,7 @@ from ..data.multilabel import SeveralLabels
 from ..data.raw import RawTask
 from ..data.sources import find_in_memory, find_named, find_own
 from ..data.task import Task
+from .rerank.columns import is_named_ranking, is_ranking
 
 # %% ../../nbs/api/objectives/reading.ipynb #4915fa48
 def _objectives() -> Any:
@@ -49,8 +50,14 @@ def read_task(raw: RawTask) -> Task:
     if name := raw.schema.objective:
         return assemble(raw, name) if name in LABEL_KINDS else _objectives()[name].read(raw)
     first = next(iter(raw.tables.values()))[0]
+    if is_named_ranking(first, raw.schema.columns):
+        return _read_as("rerank", raw)
     if not (raw.schema.columns.label or has_label_column(first)) and (names := _recognizing(first, False)):
         return _read_as(names[0], raw)
+    if is_ranking(first, raw.schema.columns):
+        task = _read_as("rerank", raw)
+        note = f"{first.source} was read for reranking, since its queries repeat. For pairs with a label each, give"
+        return replace(task, notes=(*task.notes, f"{note} objective='classification' or objective='regression'."))
     try:
         task = assemble(raw)
     except InputError as error:

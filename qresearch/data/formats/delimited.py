@@ -20,6 +20,7 @@ from ...config.errors import InputError
 from ..columns import Columns, header_hits
 from .decoding import File
 from .grid import Grid, grid_table
+from .spans import span_columns
 from .table import MAX_FIELD, MAX_LINE, Table, name_key
 
 # %% ../../../nbs/api/data/formats/delimited.ipynb #dddd576b
@@ -126,5 +127,12 @@ def delimited_grid(file: File, wanted: Columns, notes: list[str], keep_ends: boo
 
 
 def read_delimited(file: File, wanted: Columns) -> Table:
-    notes = file.notes()
-    return grid_table(file.source, delimited_grid(file, wanted, notes)(), wanted, notes)
+    "Line breaks within a text become line feeds, unless spans count its characters."
+
+    def read(keep_ends: bool) -> Table:
+        notes = file.notes()
+        return grid_table(file.source, delimited_grid(file, wanted, notes, keep_ends)(), wanted, notes)
+
+    table = read(keep_ends=False)
+    has_line_breaks = any("\n" in cell for cells in table.columns for cell in cells)
+    return read(keep_ends=True) if has_line_breaks and span_columns(table) else table

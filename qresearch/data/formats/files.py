@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ...config.errors import InputError, listing
 from ..columns import Columns, header_hits
-from .conll import CONLL_ENDINGS, is_conll, read_conll
+from .conll import CONLL_ENDINGS, has_header, is_conll, read_conll
 from .decoding import File
 from .delimited import read_delimited
 from .doccano import doccano_table, is_archive, read_archive
@@ -23,6 +23,7 @@ from .prodigy import prodigy_table
 from .records import read_records
 from .table import MAX_LINE, Table
 from .typed import read_parquet
+from .word_rows import sentences_table
 from .workbooks import read_workbook
 
 # %% ../../../nbs/api/data/formats/files.ipynb #f1874059
@@ -50,7 +51,7 @@ def format_of(file: File, wanted: Columns, labelled: bool) -> str:
     if is_fasttext(start):
         return "fasttext"
     if kind in CONLL_ENDINGS or (kind != ".csv" and is_conll(start)):
-        return "conll"
+        return "delimited" if has_header(start) else "conll"
     if kind not in (*ENDINGS, ""):
         raise InputError(f"{file.source} is of a kind that cannot be read. Save it as one of {listing(ENDINGS)}.")
     header = re.split(r"[\t;|,]", start.partition("\n")[0].replace('"', ""))
@@ -64,7 +65,8 @@ def _read_lines(file: File, wanted: Columns) -> Table:
 
 def from_annotation_tool(table: Table, wanted: Columns) -> Table:
     "`table`, with one row for each example and none that was rejected, if an annotation tool exported it."
-    return label_studio_table(table) or prodigy_table(table, wanted) or doccano_table(table) or table
+    exported = label_studio_table(table) or prodigy_table(table, wanted) or doccano_table(table)
+    return exported or sentences_table(table, wanted) or table
 
 
 def read_table(file: File | Path, wanted: Columns, labelled: bool = True) -> Table:

@@ -11,9 +11,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ...config.errors import InputError
 from ..columns import Columns, header_hits
-from .table import Table, name_key, tidy
+from .table import Table, column_key, name_key, tidy
 
 # %% ../../../nbs/api/data/formats/grid.ipynb #85c3a87c
+_RANKING_AND_TAGGING = {"query", "passage", "relevance", "word", "token", "tag", "sentenceid"}
+
+
 def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
@@ -41,17 +44,38 @@ def _is_total(cells: Sequence[str]) -> bool:
     return _filled(cells) > 1 and words in (["total"], ["totals"], ["grand total"], ["sum"], ["average"], ["mean"])
 
 
+def _known_names(cells: Sequence[str], wanted: Columns) -> int:
+    "Words such as `word` are also data, so they count only in a row of short cells that has two known names."
+    usual = header_hits(cells, wanted)
+    others = len(_RANKING_AND_TAGGING.intersection(map(column_key, cells)))
+    return usual + others if usual + others >= 2 and _are_names(cells) else usual
+
+
+def _are_names(cells: Sequence[str]) -> bool:
+    return all(len(cell.split()) <= 3 and not _is_number(cell) for cell in cells)
+
+
+def _heads_groups(cells: Sequence[str], rows_below: Sequence[Sequence[str]]) -> bool:
+    "Whether `cells` have a gap where the next row has a name. pandas leaves only the first one empty."
+    if len(rows_below) < 3 or not _are_names(rows_below[0]):
+        return False
+    has_gap = _filled(cells[1:]) < _filled(rows_below[0][1:]) == len(rows_below[0]) - 1
+    return has_gap and not _is_data(rows_below[0], rows_below[1:])
+
+
 def find_header(rows: Sequence[Sequence[str]], wanted: Columns) -> tuple[int, bool]:
     "The index of the table's first row, and whether that is a header."
     usual = Counter(map(_filled, rows[:500])).most_common(1)[0][0]
     full = [index for index, row in enumerate(rows[:30]) if _filled(row) >= min(usual, max(2, usual - 1))] or [0]
     sample = rows[30 :: len(rows) // 1000 + 1]
-    for index in sorted(full, key=lambda index: -header_hits(rows[index], wanted)):
-        hits = header_hits(rows[index], wanted)
+    for index in sorted(full, key=lambda index: -_known_names(rows[index], wanted)):
+        hits = _known_names(rows[index], wanted)
         if hits >= 2 or (hits and index == full[0] and usual == 1):
             return index, True
         if hits and not _is_data(rows[index], [*rows[:index], *rows[index + 1 : 30], *sample]):
             return index, True
+    if _heads_groups(rows[full[0]], [*rows[full[0] + 1 : 30], *sample]):
+        return full[0] + 1, True
     return full[0], not _is_data(rows[full[0]], [*rows[full[0] + 1 : 30], *sample])
 
 # %% ../../../nbs/api/data/formats/grid.ipynb #633883b5

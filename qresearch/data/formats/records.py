@@ -18,10 +18,11 @@ from qresearch.data.formats.table import (
     MAX_FIELD,
     MAX_LINE,
     MAX_NESTING,
+    NULL,
     Table,
     TypedFloat,
-    cell_text,
     column_key,
+    stored_cell,
     tidy,
 )
 
@@ -161,10 +162,10 @@ def records_table(source: str, records: Sequence[Any], lines: Sequence[int], uni
             if key not in names:
                 twins = [old for old in names if column_key(old) == column_key(key) and old not in record]
                 names[key] = names[twins[0]] if twins else tidy(key)
-                columns.setdefault(names[key], [""] * len(records))
+                columns.setdefault(names[key], [NULL] * len(records))
             if isinstance(value, list | dict):
                 nested.add(names[key])
-            columns[names[key]][row] = cell_text(value)
+            columns[names[key]][row] = stored_cell(value)
     return Table(source, list(columns), list(columns.values()), lines, unit, notes, nested)
 
 

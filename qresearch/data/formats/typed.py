@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from ...config.errors import InputError, cause
 from .decoding import File
-from .table import Table, cell_text, tidy
+from .table import Table, cell_text, stored_cell, tidy
 
 # %% ../../../nbs/api/data/formats/typed.ipynb #efd4d400
 def _class_names(feature: Any) -> list[str]:
@@ -49,7 +49,7 @@ def arrow_table(source: str, arrow: pa.Table) -> Table:
         if pa.types.is_nested(column.type):
             nested.add(tidy(name))
         names.append(tidy(name))
-        columns.append([cell_text(value) for value in values])
+        columns.append([stored_cell(value) for value in values])
     return Table(source, names, columns, range(1, len(arrow) + 1), "row", [], nested, class_names)
 
 
@@ -67,6 +67,12 @@ def read_parquet(file: File) -> Table:
         return arrow_table(file.source, parquet.read(use_threads=False))
 
 
+def _frame_cells(values: list[Any]) -> list[str]:
+    "pandas reads an empty cell as a missing value, so the two differ only in a column that has both."
+    has_empty_text = any(isinstance(value, str) and not value for value in values)
+    return list(map(stored_cell if has_empty_text else cell_text, values))
+
+
 def memory_table(source: str, rows: Any) -> Table:
     "A table from a pandas `DataFrame` or a `datasets.Dataset`."
     if not isinstance(rows, pd.DataFrame):
@@ -78,5 +84,5 @@ def memory_table(source: str, rows: Any) -> Table:
     nested = {
         name for name, cells in zip(names, values, strict=True) if any(map(pd.api.types.is_list_like, cells[:100]))
     }
-    columns = [[cell_text(value) for value in cells] for cells in values]
+    columns = list(map(_frame_cells, values))
     return Table(source, names, columns, range(1, len(rows) + 1), "row", nested=nested)

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from ...config.files import Result
-from ...data.task import Task, all_texts, column
+from ...data.task import Task, all_texts
 from ...models.source import Source
 from ...models.tokens import cached_tokens, tokenize
 from ..base import Evidence, Examples, Objective, Predictions, Trial
 from ..ranking import Bm25, missed_first, rank_evidence, ranking_scores
-from .rows import holds_judgments, rerank_task
+from .columns import holds_judgments
+from .rows import rerank_task
 
 # %% ../../../nbs/api/objectives/rerank/objective.ipynb #351d2d87
 _SCORES = ("mrr", "map", "ndcg")
@@ -31,13 +32,20 @@ _OUTPUT = np.dtype(
 )
 
 
+def _shares(truth: dict[str, Any]) -> np.ndarray:
+    "Each document's gain, from 0 for the lowest grade to 1 for the query's best."
+    above = np.array(truth["gains"], np.float32) - np.float32(truth.get("floor", 0))
+    return above / above.max()
+
+
 def ranked(scores: Iterable[np.ndarray], truths: np.ndarray) -> np.ndarray:
     "The outputs, from each query's `scores` for its documents."
     found = []
     for row, truth in zip(scores, truths, strict=True):
         ties = np.array([zlib.crc32(text.encode()) for text in truth["documents"]])
         order, gains = np.lexsort([ties, -row]), np.array(truth["gains"])
-        each, loss = ranking_scores(gains[order], gains), np.logaddexp(0, row) - row * gains / gains.max()
+        each = ranking_scores(gains[order], gains, truth.get("floor", 0))
+        loss = np.logaddexp(0, row) - row * _shares(truth)
         found.append((row, truth["documents"][order[0]], round(1 / each["mrr"]), *map(each.get, _SCORES), loss.mean()))
     return np.array(found, _OUTPUT)
 
@@ -61,8 +69,9 @@ class Reranking(Objective):
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
         tokens = (cached_tokens if training else tokenize)(tokenizer, all_texts(rows), self.about["max_length"])
-        targets = np.concatenate([np.array(gains, np.float32) / max(gains) for gains in column(rows, "gains")])
-        return Examples(tokens.without_trailing(self.about.get("skipped_id")), targets, np.array(rows.to_list()))
+        truths = rows.to_list()
+        targets = np.concatenate(list(map(_shares, truths)))
+        return Examples(tokens.without_trailing(self.about.get("skipped_id")), targets, np.array(truths))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.binary_cross_entropy_with_logits(outputs[:, 0], targets.to(outputs), reduction="none")
@@ -112,7 +121,7 @@ class Reranking(Objective):
 
     def name_targets(self, targets: np.ndarray) -> list[Any]:
         return [
-            [text for text, gain in zip(truth["documents"], truth["gains"], strict=True) if gain > 0]
+            [text for text, share in zip(truth["documents"], _shares(truth), strict=True) if share > 0]
             for truth in targets
         ]
 

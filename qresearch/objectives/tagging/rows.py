@@ -6,8 +6,9 @@
 __all__ = ['WORDS', 'Sentence', 'tagged_words', 'as_iob2', 'holds_tags', 'tagging_task']
 
 # %% ../../../nbs/api/objectives/tagging/rows.ipynb #b6a87935
+from bisect import bisect_left
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,72 +16,120 @@ from typing import Any
 from datasets import ClassLabel, Dataset, Features, List, Value
 
 from ...config.errors import InputError, listing
-from ...data.columns import Columns, choose_columns
-from ...data.formats.conll import read_conll
+from ...data.columns import Columns
+from ...data.formats.conll import has_header, read_conll
 from ...data.formats.decoding import check_characters
+from ...data.formats.doccano import DOCCANO
 from ...data.formats.files import ending
-from ...data.formats.table import Caveat, Table, cell_text, structured
+from ...data.formats.offsets import CHARACTERS, UTF16, in_characters, offset_unit
+from ...data.formats.schemes import as_bioes, has_positions, marks_entities
+from ...data.formats.spans import Span, is_accepted, listed_spans, read_span, span_columns
+from ...data.formats.table import Caveat, Table, cell_text
+from ...data.formats.word_rows import TAG_NAMES
 from ...data.labels import MAX_CLASSES, class_names, label_ids, merged_spellings
+from ...data.missing import is_mark
 from ...data.raw import RawTask
 from ...data.task import Task
-from ...serving.tags import entities_in, is_chunked, word_spans
+from ...data.unannotated import has_unmarked_entities, unannotated_reasons, without_unannotated
+from .columns import aligned_columns, cell_items, tagging_columns, word_column
+from ...serving.tags import entities_in, word_spans
 
 # %% ../../../nbs/api/objectives/tagging/rows.ipynb #f28b7540
-WORDS, _TAGS = ("tokens", "words"), ("ner_tags", "tags", "labels", "label", "ner", "upos", "pos_tags")
-_SPANS = ("entities", "spans", "ents", "label", "labels", "annotations")
-Sentence = tuple[list[str], list[str]]
+WORDS = ("tokens", "words")
 
 
-def _is_span(item: Any) -> bool:
-    if isinstance(item, dict):
-        return bool({"start", "start_offset"} & item.keys())
-    return isinstance(item, list | tuple) and len(item) >= 3 and all(isinstance(end, int) for end in item[:2])
+@dataclass(frozen=True)
+class Sentence:
+    "`place` says where it stands in its file."
+
+    words: list[str]
+    tags: list[str]
+    place: str
 
 
-def _listed(cell: str) -> Any:
-    "spaCy wraps a list of spans in an object."
-    found = structured(cell) if cell.strip() else []
-    return found.get("entities", found) if isinstance(found, dict) else found
-
-
-def _span(item: Any, text: str, place: str) -> tuple[int, int, str]:
-    fields = (
-        item
-        if isinstance(item, dict)
-        else dict(zip(("start", "end", "label"), item if _is_span(item) else (), strict=False))
-    )
-    start, end = (fields.get(name, fields.get(f"{name}_offset")) for name in ("start", "end"))
-    label = next((fields[name] for name in ("label", "labels", "type", "entity", "tag") if name in fields), None)
-    label = label[0] if isinstance(label, list) and len(label) == 1 else label
-    if not (isinstance(start, int) and isinstance(end, int) and isinstance(label, str | int)):
-        raise InputError(f"{place}: {cell_text(item)[:80]} is not a span with a start, an end and one label. Mend it.")
-    if (copied := fields.get("text")) and text[start:end].strip() != copied.strip():
-        start, end = (len(text.encode("utf-16-le")[: 2 * at].decode("utf-16-le", "ignore")) for at in (start, end))
-        if text[start:end].split() != copied.replace("\\n", "\n").split():
+def tagged_words(text: str, spans: list[Span], place: str) -> Sentence:
+    spans = sorted(set(spans))
+    for first, second in pairwise(spans):
+        if text[second.start : first.end].strip():
             raise InputError(
-                f"{place}: the span {copied[:60]!r} falls outside its text, which has {text[start:end][:60]!r} there. "
-                "Mend it."
+                f"{place}: the spans {first.start, first.end, first.label} and "
+                f"{second.start, second.end, second.label} overlap, and a word can have only one tag. Keep one of them."
             )
-    if not (0 <= start < end <= len(text) and text[start:end].strip()):
-        raise InputError(
-            f"{place}: the span from {start} to {end} falls outside its text of {len(text):,} characters, or is empty. "
-            "Mend it."
-        )
-    return start, end, str(label)
+    words = word_spans(text, {at for span in spans for at in (span.start, span.end)})
+    starts, tags = [start for start, _ in words], ["O"] * len(words)
+    for span in spans:
+        begin, end = bisect_left(starts, span.start), bisect_left(starts, span.end)
+        tags[begin:end] = [f"B-{span.label}", *[f"I-{span.label}"] * (end - begin - 1)]
+    return Sentence([text[start:end] for start, end in words], tags, place)
+
+# %% ../../../nbs/api/objectives/tagging/rows.ipynb #7d4ee3fd
+def _is_absent(cell: str, missing: str | None) -> bool:
+    return not cell.strip() or (len(cell) < 100 and is_mark(cell, missing))
 
 
-def tagged_words(text: str, items: list, place: str) -> Sentence:
-    spans = sorted({_span(item, text, place) for item in items})
-    for first, second in (pair for pair in pairwise(spans) if text[pair[1][0] : pair[0][1]].strip()):
-        raise InputError(
-            f"{place}: the spans {first} and {second} overlap, and a word can have only one tag. Keep one of them."
-        )
-    words = word_spans(text, {at for span in spans for at in span[:2]})
-    tags = ["O"] * len(words)
-    for start, end, label in spans:
-        for count, at in enumerate(at for at, word in enumerate(words) if start <= word[0] < end):
-            tags[at] = f"{'I' if count else 'B'}-{label}"
-    return [text[start:end] for start, end in words], tags
+def _accepted_spans(items: list[Any], place: str) -> list[Span]:
+    spans = []
+    for item in filter(is_accepted, items):
+        span = read_span(item)
+        if span is None:
+            raise InputError(
+                f"{place}: {cell_text(item)[:80]} is not a span with a start, an end and one label. Mend it."
+            )
+        spans.append(span)
+    return spans
+
+
+def _usable(table: Table, sentences: list[Sentence], reasons: list[str], raw: RawTask) -> tuple[list[Sentence], Table]:
+    reasons = [
+        reason if sentence.words else "with no text" for sentence, reason in zip(sentences, reasons, strict=True)
+    ]
+    kept = [sentence for sentence, reason in zip(sentences, reasons, strict=True) if not reason]
+    return kept, without_unannotated(table, reasons, raw.asked.unannotated)
+
+
+def _from_spans(table: Table, columns: Columns, raw: RawTask) -> tuple[list[Sentence], Table]:
+    texts, cells = map(table.spelt, columns.names())
+    places = list(map(table.place, range(len(table))))
+    spans, absent = [], []
+    for text, cell, place in zip(texts, cells, places, strict=True):
+        check_characters(text + cell, place)
+        is_absent = _is_absent(cell, raw.asked.missing_label)
+        items = [] if is_absent or not text.strip() else listed_spans(cell)
+        spans.append(_accepted_spans(items, place))
+        all_rejected = bool(items) and not spans[-1]
+        absent.append(is_absent or all_rejected)
+    usual = UTF16 if table.tool == DOCCANO else CHARACTERS
+    unit = offset_unit(texts, spans, usual)
+    if unit != usual:
+        table = replace(table, notes=[*table.notes, f"The offsets of {table.source} count {unit}."])
+    spans = [in_characters(text, own, unit, place) for text, own, place in zip(texts, spans, places, strict=True)]
+    answered = [row for row in range(len(table)) if not absent[row]]
+    is_doubtful = has_unmarked_entities([texts[row] for row in answered], [spans[row] for row in answered])
+    sign = "they have words that are entities in the other texts" if is_doubtful else ""
+    reasons = unannotated_reasons(table, cells, absent, [not own for own in spans], raw.asked.unannotated, sign)
+    return _usable(table, list(map(tagged_words, texts, spans, places)), reasons, raw)
+
+
+def _from_tags(table: Table, columns: Columns, raw: RawTask) -> tuple[list[Sentence], Table]:
+    texts, cells = map(table.spelt, columns.names())
+    sentences, absent = [], []
+    for row, (text, cell) in enumerate(zip(texts, cells, strict=True)):
+        place = table.place(row)
+        check_characters(text + cell, place)
+        words, tags = cell_items(text), [tag.strip() for tag in cell_items(cell)]
+        if not any(tags) or (len(tags) != len(words) and _is_absent(cell, raw.asked.missing_label)):
+            tags = [""] * len(words)
+        if words and len(words) != len(tags):
+            raise InputError(f"{place} has {len(words):,} tokens but {len(tags):,} tags. Give each token one tag.")
+        if any(tags) and not all(tags) and raw.asked.unannotated is None:
+            raise InputError(
+                f"{place}: some words of the sentence have no tag. Give unannotated='negative' if those are no "
+                "entities, or unannotated='skip' to leave such sentences out."
+            )
+        absent.append(not all(tags))
+        sentences.append(Sentence(words, [tag or "O" for tag in tags], place))
+    reasons = unannotated_reasons(table, cells, absent, [False] * len(table), raw.asked.unannotated)
+    return _usable(table, sentences, reasons, raw)
 
 # %% ../../../nbs/api/objectives/tagging/rows.ipynb #88c2967c
 def as_iob2(tags: list[str]) -> list[str]:
@@ -89,34 +138,33 @@ def as_iob2(tags: list[str]) -> list[str]:
         found[first:end] = [f"B-{kind}", *[f"I-{kind}"] * (end - first - 1)]
     return found
 
-# %% ../../../nbs/api/objectives/tagging/rows.ipynb #858dc51e
-def _span_column(table: Table, given: Columns) -> str | None:
-    names = [given.label] if given.label else [*table.annotated, *filter(table.matches, _SPANS)]
-    lists = {
-        name: [cell for cell in map(_listed, table.spelt(name)) if isinstance(cell, list) and cell] for name in names
+# %% ../../../nbs/api/objectives/tagging/rows.ipynb #4a0f2d4f
+def _in_one_scheme(rows: dict[str, list[Sentence]], exact: bool, notes: list[str]) -> dict[str, list[Sentence]]:
+    "IOB2, with one spelling for each kind."
+    every = [sentence for sentences in rows.values() for sentence in sentences]
+    counts = Counter(tag for sentence in every for tag in sentence.tags)
+    renamed = as_bioes(counts, lambda tag: next(sentence.place for sentence in every if tag in sentence.tags))
+    kinds = Counter[str]()
+    for tag, count in counts.items():
+        if renamed[tag] != "O":
+            kinds[renamed[tag][2:]] += count
+    names = class_names(kinds, exact)
+    ids = label_ids(kinds, names, exact)
+    if not exact:
+        notes += merged_spellings(kinds)
+    tidied = {tag: own if own == "O" else own[:2] + names[ids[own[2:]] or 0] for tag, own in renamed.items()}
+    return {
+        split: [replace(sentence, tags=as_iob2([tidied[tag] for tag in sentence.tags])) for sentence in sentences]
+        for split, sentences in rows.items()
     }
-    return next((name for name, found in lists.items() if found and _is_span(found[0][0])), None)
 
-
+# %% ../../../nbs/api/objectives/tagging/rows.ipynb #858dc51e
 def holds_tags(table: Table) -> bool:
-    return bool((table.first_of(*WORDS) and table.first_of(*_TAGS)) or _span_column(table, Columns()))
-
-
-def _items(cell: str) -> list[str]:
-    return list(map(cell_text, found)) if isinstance(found := structured(cell), list) else cell.split()
-
-
-def _sentences(table: Table, columns: Columns, as_spans: bool) -> list[Sentence]:
-    found = []
-    for row, (text, tags) in enumerate(zip(*map(table.spelt, columns.names()), strict=True)):
-        check_characters(text + tags, place := table.place(row))
-        if as_spans:
-            found.append(tagged_words(text, spans if isinstance(spans := _listed(tags), list) else [spans], place))
-            continue
-        found.append((words := _items(text), labels := _items(tags)))
-        if len(words) != len(labels):
-            raise InputError(f"{place} has {len(words):,} tokens but {len(labels):,} tags. Give each token one tag.")
-    return [sentence for sentence in found if sentence[0]]
+    if span_columns(table) or (table.first_of(*WORDS) and table.first_of(*TAG_NAMES)):
+        return True
+    words = word_column(table)
+    counted = aligned_columns(table, words) if words else {}
+    return any(words in table.nested or has_positions(counts) for counts in counted.values())
 
 
 def _tables(raw: RawTask) -> dict[str, list[Table]]:
@@ -133,7 +181,7 @@ def _tables(raw: RawTask) -> dict[str, list[Table]]:
             line.strip()
             for line in raw.file(part).start(100_000).decode(raw.file(part).codec, "ignore").strip().splitlines()
         ]
-        return "" in lines and not any(mark in lines[0] for mark in ('{"', "tokens\t"))
+        return "" in lines and not has_header(lines[0]) and not any(mark in lines[0] for mark in ('{"', "tokens\t"))
 
     parts = {
         split: [read_conll(raw.file(part)) if has_columns(part) else part for part in found]
@@ -143,47 +191,29 @@ def _tables(raw: RawTask) -> dict[str, list[Table]]:
     return tables
 
 
-def _in_one_scheme(rows: dict[str, list[Sentence]], exact: bool, notes: list[str]) -> dict[str, list[Sentence]]:
-    "IOB2, with one spelling for each kind. Kinds without any prefix are the IO scheme."
-    counts = Counter(tag for found in rows.values() for _, tags in found for tag in tags)
-    prefixed = {tag: tag if is_chunked(["O", tag]) else f"I-{tag}" for tag in counts}
-    kinds = Counter(prefixed[tag][2:] for tag in counts.elements() if prefixed[tag][2:])
-    ids = label_ids(kinds, names := class_names(kinds, exact), exact)
-    notes += [] if exact else merged_spellings(kinds)
-    tidy = {tag: own[:2] + (names[ids[own[2:]] or 0] if own[2:] else "") for tag, own in prefixed.items()}
-    return {
-        split: [(words, as_iob2([tidy[tag] for tag in tags])) for words, tags in found] for split, found in rows.items()
-    }
+def _has_tags(table: Table, name: str) -> bool:
+    return bool(table.matches(name)) and any(map(str.strip, table.spelt(name)))
 
 
 def tagging_task(raw: RawTask) -> Task:
-    first, given = next(iter((tables := _tables(raw)).values()))[0], raw.schema.columns
-    if spans := _span_column(first, given):
-        columns = Columns(
-            choose_columns(first.without_columns(spans), Columns(given.text), labelled=False).text, None, spans
-        )
-    else:
-        columns = Columns(
-            given.text or first.first_of(*WORDS, "text", "sentence"), None, given.label or first.first_of(*_TAGS)
-        )
-    if len(columns.names()) < 2:
-        raise InputError(
-            f"{first.source} has no tokens with tags, and no text with spans, among {listing(first.names)}. Name them "
-            "with text=... and label=...."
-        )
-    untagged = [
-        split for split, found in tables.items() if found[0] is not first and not found[0].matches(str(columns.label))
-    ]
-    rows = {
-        split: [row for table in found for row in _sentences(table, columns, bool(spans))]
-        for split, found in tables.items()
-        if split not in untagged
-    }
-    spelt = {tag for found in rows.values() for _, tags in found for tag in tags}
-    notes = list[str]()
-    if chunked := "O" in spelt or (is_chunked(["O", *spelt]) and all(tag[1:] for tag in spelt)):
+    tables = _tables(raw)
+    first = next(iter(tables.values()))[0]
+    columns, as_spans = tagging_columns(first, raw.schema.columns)
+    read = _from_spans if as_spans else _from_tags
+    rows, untagged, notes = dict[str, list[Sentence]](), list[str](), list[str]()
+    for split, parts in tables.items():
+        if parts[0] is not first and not _has_tags(parts[0], str(columns.label)):
+            untagged.append(split)
+            continue
+        rows[split] = []
+        for index, table in enumerate(parts):
+            sentences, parts[index] = read(table, columns, raw)  # `raw` takes the counts and notes from its tables.
+            rows[split] += sentences
+    spelt = {tag for sentences in rows.values() for sentence in sentences for tag in sentence.tags}
+    chunked = as_spans or marks_entities(spelt)
+    if chunked:
         rows = _in_one_scheme(rows, raw.asked.exact_labels, notes)
-    used = {split: {tag for _, tags in found for tag in tags} for split, found in rows.items()}
+    used = {split: {tag for sentence in sentences for tag in sentence.tags} for split, sentences in rows.items()}
     kinds = sorted({tag[2:] for found in used.values() for tag in found} - {""})
     labels = ["O", *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")] if chunked else sorted(spelt)
     if not 1 < len(labels) <= MAX_CLASSES or not all(rows.values()):
@@ -197,10 +227,10 @@ def tagging_task(raw: RawTask) -> Task:
     )
     splits = {
         split: Dataset.from_dict(
-            {"tokens": [words for words, _ in found], "tags": [[ids[tag] for tag in tags] for _, tags in found]},
+            {"tokens": [row.words for row in sentences], "tags": [[ids[tag] for tag in row.tags] for row in sentences]},
             features,
         )
-        for split, found in rows.items()
+        for split, sentences in rows.items()
     }
     notes += [
         f"Columns: {listing(columns.names())}. "
