@@ -110,6 +110,29 @@ def test_doccano_annotators_agree_whatever_their_ids_and_may_divide_the_work():
     assert entities(qr.load_task("export.zip")) == [BOTH] * 40
 
 
+def test_in_doccano_an_empty_list_is_a_vote_from_an_annotator_who_finished():
+    def export(is_empty):
+        with zipfile.ZipFile("export.zip", "w") as archive:
+            for person in range(3):
+                labels = [[] if person and is_empty(at) else [ANNA] for at in range(40)]
+                rows = [{"id": at, "text": TEXTS[at], "label": own, "Comments": []} for at, own in enumerate(labels)]
+                archive.writestr(f"{person}.jsonl", "\n".join(map(json.dumps, rows)))
+        return qr.load_task("export.zip", unannotated="negative")
+
+    assert entities(export(lambda at: at % 10 == 0)).count(()) == 4
+    assert entities(export(lambda at: at >= 32)).count(()) == 0
+
+
+def test_a_split_with_nothing_marked_is_not_scored_as_negatives():
+    splits = {
+        "train": pd.DataFrame([{"text": text, "label": [ANNA]} for text in TEXTS]),
+        "test": pd.DataFrame([{"text": f"Ed left at {hour}", "label": []} for hour in range(20)]),
+    }
+    with pytest.raises(qr.InputError, match="20 of 20 texts"):
+        qr.load_task(splits)
+    assert entities(qr.load_task(splits, unannotated="skip")) == [("Anna:PER",)] * 40
+
+
 @pytest.mark.parametrize("view", [{"_view_id": "ner"}, {}])
 def test_prodigy_gives_a_text_its_accepted_spans(view):
     answers = {ANNA: "accept", WRONG: "reject", PARIS: "accept"}

@@ -10,21 +10,15 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from ..config.errors import InputError
+from .formats.annotators import looks_unfinished, stand_together
 from .formats.doccano import DOCCANO
 from .formats.spans import Span
 from .formats.table import TIED, Caveat, Table, Tie
 
 # %% ../../nbs/api/data/unannotated.ipynb #a6d50b40
-_USUAL_SHARE = 0.25  # Of texts without entities: CoNLL-2003 has a fifth.
-_CHANCE = 0.001  # Of a run of empty rows, below which it is taken for no accident.
-
-
-def _stand_together(empty: Sequence[bool]) -> bool:
-    longest = max(len(list(run)) for is_empty, run in groupby(empty) if is_empty)
-    return len(empty) * (sum(empty) / len(empty)) ** longest < _CHANCE
+_FEWEST_ROWS = 10  # Fewer may all be empty by chance.
 
 
 def has_unmarked_entities(texts: Sequence[str], spans: Sequence[list[Span]]) -> bool:
@@ -43,10 +37,13 @@ def has_unmarked_entities(texts: Sequence[str], spans: Sequence[list[Span]]) -> 
 
 def _sign_of_unfinished_work(empty: Sequence[bool], tool: str) -> str:
     "A file that was put together by hand may well have many negatives, or have them at its end."
-    mostly, together = 2 * sum(empty) > len(empty), _stand_together(empty)
-    if together and (mostly or tool == DOCCANO):
-        return "they stand together"
-    return "they are so many" if tool == DOCCANO and sum(empty) > _USUAL_SHARE * len(empty) else ""
+    if all(empty) and len(empty) >= _FEWEST_ROWS:
+        return "no text of it has a mark"
+    if tool == DOCCANO and looks_unfinished(empty):
+        return "they are many or stand together"
+    if 2 * sum(empty) > len(empty) and stand_together(empty):
+        return "they are the majority and stand together"
+    return ""
 
 # %% ../../nbs/api/data/unannotated.ipynb #21333535
 NOT_ANNOTATED = "not annotated"
@@ -59,7 +56,7 @@ def unannotated_reasons(
     is any further one of unfinished work."""
     records_answers = table.tool not in ("", DOCCANO)
     answers = [is_empty for is_empty, is_absent in zip(empty, absent, strict=True) if not is_absent]
-    if asked is None and not records_answers and any(answers) and not all(answers):
+    if asked is None and not records_answers and any(answers):
         sign = _sign_of_unfinished_work(answers, table.tool) or sign
         if sign:
             raise InputError(

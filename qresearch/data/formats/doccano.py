@@ -10,13 +10,14 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from pathlib import PurePosixPath
 
 from ...config.errors import InputError, cause, listing
-from .annotators import by_majority
+from .annotators import by_majority, looks_unfinished
 from .decoding import File, check_unpacked
 from .records import records_table
+from .spans import holds_spans
 from .table import NULL, Table
 
 # %% ../../../nbs/api/data/formats/doccano.ipynb #0f0fce3d
@@ -66,8 +67,18 @@ def _examples(table: Table) -> list[tuple[str, str]]:
     return list(zip(table.spelt("id"), table.spelt(text), strict=True))
 
 
-def _without_empty_lists(table: Table) -> Table:
-    return replace(table, columns=[[NULL if cell == "[]" else cell for cell in cells] for cells in table.columns])
+def _without_unseen(table: Table, examples: list[list[tuple[str, str]]]) -> Table:
+    "With no value in place of each empty list that is no vote. `examples` are each annotator's, in the table's order."
+    every, columns = list(chain(*examples)), []
+    for cells in table.columns:
+        votes = [NULL if cell == "[]" else cell for cell in cells]
+        if holds_spans(cells):
+            marked = {example for example, cell in zip(every, votes, strict=True) if cell}
+            for start, end in pairwise(accumulate(map(len, examples), initial=0)):
+                if not looks_unfinished([not votes[row] for row in range(start, end) if every[row] in marked]):
+                    votes[start:end] = cells[start:end]
+        columns.append(votes)
+    return replace(table, columns=columns)
 
 
 def _with_empty_lists(table: Table) -> Table:
@@ -94,5 +105,5 @@ def read_archive(file: File, read: Callable[[File], Table]) -> Table:
     records = [row for table in tables for row in table.without_columns("Comments").frame().to_dict("records")]
     notes = [note for table in tables for note in table.notes]
     every = records_table(file.source, records, range(1, len(records) + 1), "record", notes)
-    every = replace(_without_empty_lists(every), annotated=tables[0].annotated, tool=DOCCANO)
+    every = replace(_without_unseen(every, keys), annotated=tables[0].annotated, tool=DOCCANO)
     return _with_empty_lists(by_majority(every, list(chain(*keys))))

@@ -120,13 +120,12 @@ def _texts(table: Table, texts: Columns) -> list[tuple[str, ...]]:
     return list(zip(*map(table.__getitem__, texts.names()), strict=True))
 
 
-def _reasons(table: Table, name: str, lists: list[Labels], marks: set[str], asked: DataParameters) -> list[str]:
-    "For each row, why its labels cannot be used, if they cannot."
-    absent, empty = [labels is None for labels in lists], [not labels for labels in lists]
-    if table.tool or asked.unannotated:
-        reasons = unannotated_reasons(table, table.spelt(name), absent, empty, asked.unannotated)
-    else:  # Many texts may well have none of a few labels.
-        reasons = unannotated_reasons(table, table.spelt(name), absent, absent, None)
+def _reasons(table: Table, names: list[str], lists: list[Labels], marks: set[str], asked: DataParameters) -> list[str]:
+    "For each row, why its labels cannot be used, if they cannot. Zeros in a column for each label are an answer."
+    cells, absent = table.spelt(names[0]), [labels is None for labels in lists]
+    may_be_unseen = len(names) == 1 and bool(table.tool or asked.unannotated or "[]" in cells)
+    empty = [may_be_unseen and not labels for labels in lists]
+    reasons = unannotated_reasons(table, cells, absent, empty, asked.unannotated)
     given = label_key(asked.missing_label) if asked.missing_label else None
     for row, labels in enumerate(lists):
         if labels and (marks.issuperset(labels) or (given and given in map(label_key, labels))):
@@ -135,10 +134,10 @@ def _reasons(table: Table, name: str, lists: list[Labels], marks: set[str], aske
 
 
 def _usable_rows(
-    table: Table, texts: Columns, name: str, lists: list[Labels], marks: set[str], asked: DataParameters
+    table: Table, texts: Columns, names: list[str], lists: list[Labels], marks: set[str], asked: DataParameters
 ) -> tuple[Rows, Table]:
     "With the table without the other rows, which counts those."
-    rows, reasons = [], _reasons(table, name, lists, marks, asked)
+    rows, reasons = [], _reasons(table, names, lists, marks, asked)
     for row, (sides, labels) in enumerate(zip(_texts(table, texts), lists, strict=True)):
         check_characters("".join([*sides, *(labels or ())]), table.place(row))
         if not any(map(str.strip, sides)):
@@ -170,7 +169,7 @@ def _labelled_rows(raw: RawTask, first: Table, texts: Columns, names: list[str],
             continue
         rows[split] = []
         for index, table in enumerate(parts):
-            usable, parts[index] = _usable_rows(table, texts, names[0], lists[split][index], marks, raw.asked)
+            usable, parts[index] = _usable_rows(table, texts, names, lists[split][index], marks, raw.asked)
             rows[split] += usable
     return rows
 

@@ -191,8 +191,9 @@ def _tables(raw: RawTask) -> dict[str, list[Table]]:
     return tables
 
 
-def _has_tags(table: Table, name: str) -> bool:
-    return bool(table.matches(name)) and any(map(str.strip, table.spelt(name)))
+def _has_tags(table: Table, name: str, unannotated: str | None) -> bool:
+    cells = set(map(str.strip, table.spelt(name))) if table.matches(name) else set()
+    return bool(cells - ({"", "[]"} if unannotated == "skip" else {""}))
 
 
 def tagging_task(raw: RawTask) -> Task:
@@ -202,7 +203,7 @@ def tagging_task(raw: RawTask) -> Task:
     read = _from_spans if as_spans else _from_tags
     rows, untagged, notes = dict[str, list[Sentence]](), list[str](), list[str]()
     for split, parts in tables.items():
-        if parts[0] is not first and not _has_tags(parts[0], str(columns.label)):
+        if parts[0] is not first and not _has_tags(parts[0], str(columns.label), raw.asked.unannotated):
             untagged.append(split)
             continue
         rows[split] = []
