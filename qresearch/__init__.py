@@ -10,8 +10,12 @@ __all__ = ['outliers', 'compare_pruning', 'range_test', 'compare_tiny', 'Predict
            'register_pruning', 'open_study', 'Search', 'search', 'Shrunk', 'shrink', 'Study', 'compare', 'sweep']
 
 # %% ../nbs/api/package.ipynb #481c6f1d
+from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+from .config.process import keeping_random_state
 
 if TYPE_CHECKING:
     from qresearch.analyses.outliers import outliers
@@ -120,10 +124,18 @@ _all_ = [
 ]
 
 # %% ../nbs/api/package.ipynb #708047cf
+@cache
+def _home(module: str) -> ModuleType:
+    with keeping_random_state():
+        # It draws a random number when it is imported, and transformers may import it in the middle of any later call.
+        import_module("rich.style")
+        return import_module(f"qresearch.{module}")
+
+
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(f"qresearch.{module}"), name)
+            return getattr(_home(module), name)
     raise AttributeError(f"module 'qresearch' has no attribute {name!r}")
 
 

@@ -46,13 +46,15 @@ def test_the_recipe_is_compared_as_users_get_it_and_over_seeds(toys, reviews):
     small = {"tasks": str(reviews), "model": toys(), "methods": "recipe,magnitude", "sparsities": 0.9, "limit": 32}
     page = qr.compare_pruning(**small, seeds="0,1", precision="fp32").save().read_text()
     (task,) = json.loads(Path("runs/sparsity/sparsity.json").read_text())["tasks"]
-    assert len(list(Path("runs/sparsity").glob("*/result.json"))) == 6 and "range of the seeds" in page
+    assert len(list(Path("runs/sparsity").glob("*/result.json"))) == 6 and "the seeds and of the rows" in page
     assert task["cells"][0]["steps"] == math.ceil(LONGER * task["dense"]["training"]["steps"])
     for cell in task["cells"]:
         runs = [qr.open_run(Path("runs/sparsity", name)).result for name in cell["runs"]]
         changes = [run["variants"]["sparse"]["difference"]["value"] for run in runs]
         assert [run["config"]["seed"] for run in runs] == [0, 1]
-        assert cell["difference"] == {"value": pytest.approx(sum(changes) / 2), "interval": sorted(changes)}
+        low, high = cell["difference"]["interval"]
+        assert cell["difference"]["value"] == pytest.approx(sum(changes) / 2)
+        assert -1 <= low <= min(changes) and max(changes) <= high <= 1
 
 
 def test_a_structured_sparsity_out_of_reach_is_refused_before_any_run(toys, reviews):

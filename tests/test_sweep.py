@@ -18,6 +18,9 @@ from transformers import PreTrainedModel
 
 import qresearch as qr
 from qresearch.cli.main import main
+from qresearch.objectives.metrics import mean_with_interval
+from qresearch.runs.record import right_rows
+from qresearch.studies.summary import summarize
 
 
 def soup(study):
@@ -53,17 +56,59 @@ def test_a_shared_training_gives_the_weights_of_a_run_of_its_own(swept, short):
     assert_same_weights(swept[0].runs[-1], qr.run(**short, sparsity=0.9, pruning="magnitude", seed=1))
 
 
-def test_means_and_paired_differences_are_those_of_scipy(swept):
-    table, summary = swept[0].table, swept[0].summary.set_index(["setting", "variant"])
-    dense = table.query("sparsity == 0 and variant == 'dense'").score.to_numpy()
-    pruned = table.query("sparsity == 0.9 and variant == 'sparse'").score.to_numpy()
+def right_answers(study, query):
+    """For each seed and test row, whether the variant that `query` picks is right."""
+    return np.array([right_rows(qr.open_run(row.path), row.variant) for row in study.table.query(query).itertuples()])
+
+
+def expected_interval(changes):
+    """Student's interval over the seeds, widened by the bootstrap's over the rows."""
+    mean = changes.mean()
+    seeds = np.array(stats.ttest_1samp(changes.mean(1), 0).confidence_interval()) - mean
+    rows = np.array(mean_with_interval(changes.mean(0))["interval"]) - mean
+    return np.clip(mean + np.hypot(seeds, rows) * [-1, 1], -1, 1)
+
+
+def test_intervals_cover_the_seeds_and_the_rows_and_stay_in_range(swept):
+    study, summary = swept[0], swept[0].summary.set_index(["setting", "variant"])
+    dense = right_answers(study, "sparsity == 0 and variant == 'dense'")
+    pruned = right_answers(study, "sparsity == 0.9 and variant == 'sparse'")
     line = summary.loc["sparsity=0.9", "sparse"]
-    assert np.ptp(pruned - dense) > 0
     np.testing.assert_allclose([line.score, line.difference], [pruned.mean(), (pruned - dense).mean()])
-    np.testing.assert_allclose(
-        [line.difference_low, line.difference_high], stats.ttest_rel(pruned, dense).confidence_interval()
-    )
+    np.testing.assert_allclose([line.difference_low, line.difference_high], expected_interval(pruned - dense))
+    assert summary.score_low.min() >= 0 and summary.score_high.max() <= 1
     assert summary.on_front[summary.bytes.idxmin()] and np.isnan(summary.difference.iloc[0])
+
+
+def test_settings_are_compared_with_one_another(swept):
+    study = swept[0]
+    (line,) = study.differences.query("variant == 'sparse'").itertuples()
+    half, most = (right_answers(study, f"sparsity == {share} and variant == 'sparse'") for share in (0.5, 0.9))
+    assert (line.setting, line.against, line.seeds) == ("sparsity=0.9", "sparsity=0.5", 2)
+    assert line.difference == pytest.approx((most - half).mean()) and "paired difference" in soup(study).text
+    np.testing.assert_allclose([line.difference_low, line.difference_high], expected_interval(most - half))
+    assert len(pd.read_csv(study.path / "differences.csv")) == len(study.differences) == 1 + 3
+
+
+def test_seeds_that_agree_still_have_the_noise_of_the_rows(swept):
+    cell = next(cell for cell in swept[0].result["cells"] if cell["values"] == {"sparsity": 0.9, "seed": 0})
+    lines = summarize(swept[0].path, [cell | {"seed": seed} for seed in range(3)], [])["lines"]
+    for line in lines:
+        stored = cell["variants"][line["variant"]]
+        np.testing.assert_allclose(line["score"]["interval"], stored["interval"])
+    assert any(np.ptp(line["score"]["interval"]) > 0.1 for line in lines)
+
+
+def test_scores_from_different_rows_share_no_table_and_no_column(short):
+    settings = [{}, {"selection_only": True}, {"limit": 10}, {"limit": 10, "seed": 1, "lr": 1e-3}]
+    runs = [qr.run(**short | {"max_steps": 1, "epochs": None} | more) for more in settings]
+    study = qr.compare(runs)
+    assert list(study.summary.rows) == ["20 test rows", "20 validation rows", "10 test rows", "10 test rows (set 2)"]
+    assert study.summary.difference.isna().all() and study.differences.empty
+    assert all(f"On reviews ({rows})" in soup(study).text for rows in study.summary.rows)
+    assert "20 validation rows" in study.export("summary.md").read_text()
+    listed = qr.list_runs().set_index("path").loc[[str(run.path) for run in runs]]
+    assert list(listed.score.isna()) == list(listed.validation_score.notna()) == [False, True, False, False]
 
 
 def test_a_finished_sweep_trains_nothing_and_opens_after_it_has_moved(swept):
@@ -88,7 +133,8 @@ def test_compare_finds_the_axes_of_existing_runs(swept, capsys):
     first, last = study.runs[0], study.runs[-2]
     line = qr.compare([first, last.path]).summary.query("variant == 'sparse'").iloc[0]
     assert line.setting == "sparsity=0.9, pruning=magnitude" and line.seeds == 1
-    assert [line.difference_low, line.difference_high] == last.result["variants"]["sparse"]["difference"]["interval"]
+    stored = last.result["variants"]["sparse"]["difference"]["interval"]
+    assert [line.difference_low, line.difference_high] == pytest.approx(stored)
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ from ..runs.entry import config_and_task
 from ..runs.experiment import run_task
 from ..runs.plan import make_plan
 from ..runs.record import Run, open_run, right_rows
+from ..studies.overwriting import OVERWRITE, clear_runs
 from ..studies.settings import OwnParameters, analysis_folder, call_of, split_settings, write_analysis
 from ..studies.store import Finished
 
@@ -133,6 +134,8 @@ def _trained(settings: dict[str, Any], shared: dict[str, Any], out: Path) -> lis
     ]
     for config, loaded in wanted:
         _check_start(make_plan(config, loaded).config)  # A misspelt second model must not wait for the first.
+    if settings["overwrite"]:
+        clear_runs(out, [config for config, _ in wanted])
     return [run_task(config, loaded, out) for config, loaded in wanted]
 
 
@@ -151,7 +154,7 @@ def outliers(run: Any = None, **parameters: Any) -> Outliers:
     """The outlier dimensions of `run`, or of several runs; those of one model and task count as its seeds. `factor`
     says how many times the mean variance makes an outlier, and `rows` how many training rows are read."""
     given = parameters if run is None else {"run": run} | parameters
-    settings, shared = split_settings(given, _SETTINGS, [*PARAMETERS, "config"])
+    settings, shared = split_settings(given, _SETTINGS | OVERWRITE, [*PARAMETERS, "config"])
     if settings["run"] and (extra := sorted(given.keys() - {"run", "factor", "rows", "out", *_READING})):
         raise InputError(f"{extra[0]} is for training new runs, but run names finished ones. Leave one of them out.")
     shared, out = analysis_folder(

@@ -16,6 +16,7 @@ from ..backends.predictor import load
 from ..config.errors import InputError
 from ..config.messages import quiet, say
 from ..config.parameters import BARE
+from ..config.settings import make_config
 from ..config.values import NOT_NEGATIVE, POSITIVE, TEXT, WORD, choice, number, several, whole_number
 from ..data.splits import assign_splits, sample_rows
 from ..data.task import inputs_of
@@ -31,6 +32,8 @@ from ..runs.plan import make_plan
 from ..runs.record import Run
 from ..sparsity.structured import target_shape
 from ..sparsity.table import PRUNINGS
+from ..studies.noise import Range, difference_range, margin_of, over_seeds_and_rows, score_range
+from ..studies.overwriting import OVERWRITE, clear_runs
 from ..studies.settings import OwnParameters, analysis_folder, call_of, one_each, split_settings, write_analysis
 
 # %% ../../nbs/api/analyses/pruning.ipynb #f6b9e154
@@ -121,30 +124,36 @@ def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, A
     }
 
 
-def _spread(values: list[float]) -> dict[str, Any]:
-    return {"value": float(np.mean(values)), "interval": [min(values), max(values)]}
+def _mean(estimates: list[dict[str, Any]], possible: Range) -> dict[str, Any]:
+    "Of the seeds' `estimates`, each a `value` with the `interval` of the rows."
+    row_margin = np.mean([margin_of(**estimate) for estimate in estimates], axis=0)
+    return over_seeds_and_rows([estimate["value"] for estimate in estimates], row_margin, possible)
+
+
+def _score(model: dict[str, Any], metric: str) -> dict[str, Any]:
+    return {"value": model["metrics"][metric], "interval": model["interval"]}
 
 
 def _over_seeds(seeds: list[dict[str, Any]]) -> dict[str, Any]:
-    "The first seed's findings. Of several, each score is their mean, and its interval is their range."
+    "The first seed's findings. Of several, each score is their mean."
     first, metric = seeds[0], seeds[0]["dense"]["metric"]
-    dense = [seed["dense"]["variants"]["dense"] for seed in seeds]
+    dense = [_score(seed["dense"]["variants"]["dense"], metric) for seed in seeds]
     if len(seeds) == 1:
-        return first | {"score": {"value": dense[0]["metrics"][metric], "interval": dense[0]["interval"]}}
-    cells = []
+        return first | {"score": dense[0]}
+    cells, possible = [], score_range(metric, [score["value"] for score in dense])
     for same in zip(*(seed["cells"] for seed in seeds), strict=True):
-        score = _spread([cell["metrics"][metric] for cell in same])
+        score = _mean([_score(cell, metric) for cell in same], possible)
         means = {"metrics": {metric: score["value"]}, "interval": score["interval"]}
-        means["difference"] = _spread([cell["difference"]["value"] for cell in same])
+        means["difference"] = _mean([cell["difference"] for cell in same], difference_range(possible))
         cells.append(same[0] | means | {"runs": [cell["run"] for cell in same]})
-    return first | {"score": _spread([found["metrics"][metric] for found in dense]), "cells": cells}
+    return first | {"score": _mean(dense, possible), "cells": cells}
 
 
 @restoring_process()
 def compare_pruning(**parameters: Any) -> Report:
     "Compare the pruning methods. `nbs/sparsity.ipynb` lists the parameters. Finished runs under `out` are reused."
     settings, shared = split_settings(
-        parameters, _SETTINGS, ["model", "data", "limit", "seed", "precision", "device", "defaults", "out"]
+        parameters, _SETTINGS | OVERWRITE, ["model", "data", "limit", "seed", "precision", "device", "defaults", "out"]
     )
     shared, out = analysis_folder(shared, "sparsity")
     if settings["seeds"] and "seed" in shared:
@@ -156,6 +165,8 @@ def compare_pruning(**parameters: Any) -> Report:
     with quiet():
         for name in rates:
             _check(name, settings, shared)
+    if settings.pop("overwrite"):
+        clear_runs(out, [make_config(**shared)])
     tasks = [
         _over_seeds([_on_task(name, lr, settings, shared | seed, out) for seed in seeds]) for name, lr in rates.items()
     ]

@@ -18,7 +18,7 @@ from sklearn.linear_model import LogisticRegression
 
 from ..config.errors import InputError, listing
 from ..config.messages import quiet, say
-from ..config.parameters import BARE, DEFAULT_MODEL
+from ..config.parameters import BARE, DEFAULT_MODEL, Config
 from ..config.values import NOT_NEGATIVE, TEXT, choice, several, whole_number
 from ..data.splits import Splits, assign_splits
 from ..data.task import joined_texts, labels_of
@@ -32,6 +32,7 @@ from ..runs.entry import config_and_task
 from ..runs.experiment import run_task
 from ..runs.plan import make_plan
 from ..runs.record import Run, right_rows
+from ..studies.overwriting import OVERWRITE, clear_runs
 from ..studies.settings import OwnParameters, analysis_folder, call_of, one_each, split_settings, write_analysis
 from ..training.students import STUDENTS
 
@@ -162,7 +163,7 @@ class _Study:
 def compare_tiny(**parameters: Any) -> Report:
     "Compare the tiny models. `nbs/tiny.ipynb` lists the parameters. Finished runs under `out` are reused."
     settings, shared = split_settings(
-        parameters, _SETTINGS, ["data", "limit", "seed", "precision", "device", "defaults", "out"]
+        parameters, _SETTINGS | OVERWRITE, ["data", "limit", "seed", "precision", "device", "defaults", "out"]
     )
     shared, out = analysis_folder(shared, "tiny")
     if shared.get("defaults") == 1 and "static" not in parameters:  # A study that was begun without them stays without.
@@ -174,6 +175,8 @@ def compare_tiny(**parameters: Any) -> Report:
     teacher_epochs = one_each(settings, "teacher_epochs", "tasks")
     with quiet():
         study.check()
+    if settings.pop("overwrite"):
+        clear_runs(out, [Config(model=settings["teacher"])])
     pretrained = study.run(settings["corpus"], **study.pretraining)
     tasks = [study.on_task(name, epochs, count, pretrained) for name, count in teacher_epochs.items()]
     content = {"settings": settings, "tasks": tasks, "pretrained": pretrained.result}

@@ -62,7 +62,7 @@ def _verdict(task: Result) -> str:
     )
 
 
-def _differences(task: Result, spread: str) -> Html:
+def _differences(task: Result) -> Html:
     shares = sorted({cell["sparsity"] for cell in task["cells"] if cell["method"] != "structured"})
     shares = shares or [cell["sparsity"] for cell in task["cells"]]
     rows = []
@@ -73,10 +73,10 @@ def _differences(task: Result, spread: str) -> Html:
     for name, is_recipe in {"(steps of the recipe)": True, "(steps of training)": False}.items():
         steps = {cell["sparsity"]: cell["steps"] for cell in trained if (cell["method"] == "recipe") == is_recipe}
         rows += [[name, *(f"{steps[share]:,}" for share in shares)]] if steps else []
-    return table([f"{_name(task)}: against dense ({spread})", *(f"{share:.0%}" for share in shares)], rows)
+    return table([f"{_name(task)}: against dense (95% interval)", *(f"{share:.0%}" for share in shares)], rows)
 
 
-def _curves(task: Result, trained: bool, spread: str) -> Html:
+def _curves(task: Result, trained: bool) -> Html:
     result, metric = task["dense"], task["dense"]["metric"]
     methods = {method: cells for method, cells in _by_method(task).items() if bool(cells[0]["steps"]) == trained}
     if not methods:
@@ -97,7 +97,7 @@ def _curves(task: Result, trained: bool, spread: str) -> Html:
     best = f"The best at {last['sparsity']:.0%} is {last['method']}, with {points(last['metrics'][metric])}"
     if last["interval"][0] <= result["chance"]:
         best = f"At {last['sparsity']:.0%} no method is clearly above a constant answer"
-    caption = f"{how} on {_name(task)}. {best}. A bar is the {spread}."
+    caption = f"{how} on {_name(task)}. {best}. A bar is the 95% interval."
     caption += " The structured model is a small dense one with as many weights." * ("structured" in methods)
     return figure(draw, caption, "weights of the blocks pruned (%)", score_label(metric))
 
@@ -131,7 +131,7 @@ def _method(result: dict[str, Any]) -> Html:
     seeds = "Each cell is one seed; intervals resample rows, and leave out the noise of another seed."
     if len(settings["seeds"]) > 1:
         seeds = f"Each score is the mean of {len(settings['seeds'])} seeds, each with its own dense run; "
-        seeds += "its range leaves out the noise of other rows."
+        seeds += "its interval covers the noise of the seeds and of the rows."
     recipe = "The recipe has its own steps, rate and losses. " * ("recipe" in settings["methods"])
     method = (
         "Every method starts from the task's dense run. Those that train learn from it as their teacher "
@@ -143,10 +143,10 @@ def _method(result: dict[str, Any]) -> Html:
 
 
 def pruning_report(result: dict[str, Any], path: Path) -> Report:
-    tasks, spread = result["tasks"], "range of the seeds" if len(result["settings"]["seeds"]) > 1 else "95% interval"
-    curves = side_by_side(*(_curves(task, trained, spread) for task in tasks for trained in (True, False)))
+    tasks = result["tasks"]
+    curves = side_by_side(*(_curves(task, trained) for task in tasks for trained in (True, False)))
     sections = {
-        "answer": join(join([headline(_verdict(task)), _differences(task, spread)]) for task in tasks),
+        "answer": join(join([headline(_verdict(task)), _differences(task)]) for task in tasks),
         "curves": section("Score against sparsity", curves),
         "gains": section("Bytes and time", *map(_gains, tasks)),
         "repeat": section("Method", _method(result)),

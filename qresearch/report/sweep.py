@@ -39,18 +39,33 @@ _HEADER = ["seeds", "score (95% interval)", "against the baseline", "MB", "rows/
 def summary_cells(result: Result) -> tuple[list[str], list[list[str]]]:
     "The header and the rows of the summary, as plain text."
     rows = [
-        [line["task"], line["setting"], line["variant"], metric_name(line["metric"]), *_numbers(line, html=False)]
+        [
+            line["task"],
+            line["setting"],
+            line["variant"],
+            metric_name(line["metric"]),
+            *_numbers(line, html=False),
+            line["rows"],
+        ]
         for line in [*result["lines"], *result["averages"]]
     ]
-    return ["task", "setting", "variant", "metric", *_HEADER], rows
+    return ["task", "setting", "variant", "metric", *_HEADER, "scored on"], rows
 
 # %% ../../nbs/api/report/sweep.ipynb #7f9f5099
+_MOST_SHOWN = 12  # A longer table of differences opens on demand.
+
+
 def _name(line: Result) -> str:
     return f"{line['variant']} ({line['setting']})" if line["setting"] else line["variant"]
 
 
-def _by_task(lines: list[Result]) -> dict[str, list[Result]]:
-    return {line["task"]: [other for other in lines if other["task"] == line["task"]] for line in lines}
+def _by_rows(lines: list[Result]) -> dict[str, list[Result]]:
+    "The lines of each table, by its title. That names the rows if its task has more than one table."
+    tables: dict[str, list[Result]] = {}
+    for line in lines:
+        is_alone = all(other["rows"] == line["rows"] for other in lines if other["task"] == line["task"])
+        tables.setdefault(line["task"] if is_alone else f"{line['task']} ({line['rows']})", []).append(line)
+    return tables
 
 
 def _verdict(task: str, lines: list[Result]) -> str:
@@ -74,6 +89,21 @@ def _table(lines: list[Result]) -> Html:
     return table(header[:width], [row[:width] for row in rows])
 
 
+def _differences(differences: list[Result], first: Result) -> Html:
+    "Those between the settings of the table that starts with the line `first`."
+    rows = [
+        [_name(line), line["against"], line["seeds"], _estimate(line["difference"], line["metric"], signed=True)]
+        for line in differences
+        if (line["task"], line["rows"]) == (first["task"], first["rows"])
+    ]
+    if not rows:
+        return Html()
+    shown = table(["model", "against", "seeds", "paired difference (95% interval)"], rows)
+    return (
+        shown if len(rows) <= _MOST_SHOWN else tag("details", tag("summary", "The settings against one another"), shown)
+    )
+
+
 def _cautions(lines: list[Result]) -> list[str]:
     "What a reader of the tables could get wrong."
     variants = {line["variant"] for line in lines}
@@ -84,16 +114,16 @@ def _cautions(lines: list[Result]) -> list[str]:
 # %% ../../nbs/api/report/sweep.ipynb #10adfe33
 def _answer(result: Result) -> Html:
     method = (
-        "With several seeds, a score is their mean with Student's interval, and a difference is paired by seed; these "
-        "hold the rows fixed, and each run's own report shows their noise. With one seed, intervals come from "
-        "resampling rows."
+        "A score is the mean over seeds, and a difference is paired by seed and by row. An interval covers the noise "
+        "of the rows, by resampling them, and with several seeds also that of the seeds. Only scores from the same "
+        "rows share a table."
     )
     notes = [f"{cell['task']}: {said}" for cell in result["cells"] for said in cell.get("notes", ())]
     failed = sum(bool(cell["error"]) for cell in result["cells"])
     parts: list[object] = [tag("p", f"{failed} of {len(result['cells'])} cells failed; see below.")] * bool(failed)
-    for task, lines in _by_task(result["lines"]).items():
-        parts += [headline(_verdict(task, lines)), _table(lines)]
-    for suite, lines in _by_task(result["averages"]).items():
+    for task, lines in _by_rows(result["lines"]).items():
+        parts += [headline(_verdict(task, lines)), _table(lines), _differences(result["differences"], lines[0])]
+    for suite, lines in _by_rows(result["averages"]).items():
         without = f" It leaves out {', '.join(lines[0]['missing'])}, which did not run." * bool(lines[0]["missing"])
         lead = f"The average for {suite} is the mean of {len(lines[0]['tasks'])} tasks' headline metrics.{without}"
         parts += [headline(lead), _table(lines)]
@@ -127,6 +157,7 @@ _PUBLISHED = {
 
 def _published(result: Result) -> Html:
     lines = [line for line in result["lines"] if line["task"] in _PUBLISHED["BERT-base"]]
+    lines = [line for line in lines if "validation" not in line["rows"]]
     if not (tasks := {line["task"]: line["metric"] for line in lines}):
         return Html()
     ours = {(_name(line), line["task"]): points(line["score"]["value"]) for line in lines}
@@ -155,15 +186,18 @@ def _runs(cells: list[dict[str, Any]]) -> Html:
             tag("a", _place(cell), href=f"./{quote(cell['run'])}/report.html") if cell["has_report"] else _place(cell)
         )
         scores = (tag("div", f"{name} ", score_cell(found, cell["metric"])) for name, found in cell["variants"].items())
-        return [link, join(scores), f"{cell['training_seconds']:,.0f}"]
+        split = "validation" if cell["rows"][1] == "selection" else cell["rows"][1]
+        return [link, f"{cell['rows'][2]:,} {split} rows", join(scores), f"{cell['training_seconds']:,.0f}"]
 
     return (
-        table(["run", "scores, with the rows' interval", "training (s)"], map(row, cells), "prose") if cells else Html()
+        table(["run", "scored on", "scores, with the rows' interval", "training (s)"], map(row, cells), "prose")
+        if cells
+        else Html()
     )
 
 
 def sweep_report(result: Result, path: Path) -> Report:
-    ran, tasks = [cell for cell in result["cells"] if cell["run"]], _by_task(result["lines"])
+    ran, tasks = [cell for cell in result["cells"] if cell["run"]], _by_rows(result["lines"])
     fronts = {task: front_figures(lines, lines[0]["metric"]) for task, lines in tasks.items()}
     machines = list({repr(cell["environment"]): cell["environment"] for cell in ran}.values())
     apart = tag("p", "These runs were measured in different environments, so their speeds may not be comparable.")

@@ -7,9 +7,11 @@ __all__ = ['config_and_task', 'run']
 
 # %% ../../nbs/api/runs/entry.ipynb #33a5eac0
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..config.parameters import Config, takes_parameters
+from ..config.parameters import DATA_PARAMETERS, Config, takes_parameters
+from ..config.process import keeping_random_state
 from ..config.settings import make_config
 from ..config.values import is_named
 
@@ -21,13 +23,19 @@ if TYPE_CHECKING:
 # %% ../../nbs/api/runs/entry.ipynb #1261adb7
 def config_and_task(task: Any, parameters: dict[str, Any]) -> tuple[Config, "Task"]:
     config = make_config(**parameters, **({"task": task} if is_named(task) and task is not None else {}))
+    from qresearch.models.cache import drop_stale_tokens
     from qresearch.objectives.reading import task_for
 
     loaded = task_for(config, None if is_named(task) else task)
-    return replace(config, **loaded.parameters), loaded
+    config = replace(config, **loaded.parameters)
+    if loaded.origin:
+        reading = {name: getattr(config, name) for name in DATA_PARAMETERS}
+        drop_stale_tokens(reading | {"task": str(Path(config.task).expanduser().resolve())}, loaded.fingerprint)
+    return config, loaded
 
 
 @takes_parameters
+@keeping_random_state()
 def run(
     task: Any = None, *, tokenizer: Any = None, callbacks: Any = None, overwrite: bool = False, **parameters: Any
 ) -> "Run":

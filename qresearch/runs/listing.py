@@ -28,6 +28,7 @@ _COLUMNS = [
     "seed",
     "metric",
     "score",
+    "validation_score",
     "bytes",
     "variants",
     "modified",
@@ -45,12 +46,14 @@ def _row(folder: Path) -> Result:
         "status": "finished" if whole and not result.get("failed") else "incomplete",
         "variants": ",".join(result["variants"]),
     }
-    return found | {"metric": result["metric"], "score": main["metrics"][result["metric"]], "bytes": main["bytes"]}
+    column = "validation_score" if result["data"]["reported_on"] == "selection" else "score"
+    return found | {"metric": result["metric"], column: main["metrics"][result["metric"]], "bytes": main["bytes"]}
 
 
 def list_runs(folder: str | os.PathLike | None = None) -> pd.DataFrame:
     """A row for each run in `folder` or below it, the newest first; without one, in the usual folder. `score` and
-    `bytes` are the main variant's. A run is `incomplete` if a variant failed or was deleted."""
+    `bytes` are the main variant's. `score` is on the test set; a run that was scored only on the validation set, as a
+    study's candidates are, has `validation_score` instead. A run is `incomplete` if a variant failed or was deleted."""
     root, rows = find_settings().runs_folder() if folder is None else Path(folder).expanduser(), []
     if folder is not None and not root.is_dir():
         raise InputError(f"There is no folder {root}. Give the one that holds your runs.")

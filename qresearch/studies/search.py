@@ -25,6 +25,7 @@ from ..runs.entry import config_and_task
 from ..runs.folder import file_stem
 from ..runs.plan import Plan, make_plan
 from ..runs.sharing import identity_of
+from .overwriting import OVERWRITE, clear_study
 from .settings import OwnParameters, call_of, out_folder, split_settings, with_stored_defaults
 from .space import Dimension, parse_space, usual_space
 from .store import STUDY, Finished, check_study_folder, study_folder, write_study
@@ -90,7 +91,7 @@ def _space_of(space: Any, plan: Plan, given: dict[str, Any]) -> tuple[dict[str, 
     return usual, first if all(_within(usual[name], value) for name, value in first.items()) else None
 
 # %% ../../nbs/api/studies/search.ipynb #f85d6b7c
-_SETTINGS: OwnParameters = POOL | {"trials": (20, whole_number(1))}
+_SETTINGS: OwnParameters = POOL | OVERWRITE | {"trials": (20, whole_number(1))}
 
 
 def _run_trials(trials: Trials, count: int, first: dict[str, Any] | None, where: dict[str, Any]) -> None:
@@ -130,11 +131,13 @@ def _findings(trials: Trials, plan: Plan) -> dict[str, Any]:
 @restoring_process()
 def search(task: Any = None, *, space: Any = None, name: str | None = None, **parameters: Any) -> Search:
     """Search `space` with Optuna, and save the winner as the section `name` of settings.ini. It takes the parameters of
-    `run`, and `trials`, `workers` and `backend`."""
+    `run`, and `trials`, `workers` and `backend`. `overwrite=True` starts the search anew."""
     where, given = split_settings(parameters, _SETTINGS, [*PARAMETERS, "config"])
     count, out, settings = where.pop("trials"), out_folder(given.pop("out", None)), find_settings()
     check_backend(where["backend"])
-    config, loaded = config_and_task(task, given := {"evaluations": 4} | with_stored_defaults(given, out))
+    overwrite = where.pop("overwrite")
+    given = {"evaluations": 4} | with_stored_defaults(given, None if overwrite else out)
+    config, loaded = config_and_task(task, given)
     with quiet():
         plan = make_plan(replace(config, out=None), loaded)
         dimensions, first = _space_of(space, plan, given)
@@ -144,12 +147,18 @@ def search(task: Any = None, *, space: Any = None, name: str | None = None, **pa
         metric = plan.config.select_by or plan.metric
         trials = Trials(folder, config, loaded, dimensions, metric, "minimize" if is_loss(metric) else "maximize")
         _check_space(trials, plan, given)
-    if (earlier := check_study_folder(folder, "search")).get("key", key) != key:
-        raise InputError(f"{folder} holds a search with another config, data or space. Choose another out.")
+    earlier = check_study_folder(folder, "search")
+    if earlier.get("key", key) != key and not overwrite:
+        raise InputError(
+            f"{folder} holds a search with another config, data or space. Choose another out, or give overwrite=True."
+        )
     name = key if name is None else str(name)
     check_section_free(name, settings, ours := earlier.get("section") if earlier.get("name") == name else None)
     shared = section_of(_shared_values(given, config.task if loaded.origin else None), settings)
     call = call_of("search", {"task": task, "space": space, "name": name} | parameters)
+    if overwrite:
+        clear_study(folder, [config])
+        earlier = {part: earlier[part] for part in ("name", "section") if part in earlier}  # It may replace its own.
     with study_folder(folder, "search"):
         write_study(folder, "search", earlier | {"key": key, "defaults": plan.config.defaults})
         _run_trials(trials, count, first, where)

@@ -15,12 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import InputError
-from ..config.files import FORMAT, Result, write_json
+from ..config.files import FORMAT, Result, digest, read_stored, shown, write_json
+from ..config.messages import say
 from ..config.parameters import LATEST_DEFAULTS, PARAMETERS, check_names, parse_value
 from ..config.settings import find_settings
 from ..config.values import Kind
 from ..models.hardware import detect_hardware, environment
 from ..runs.folder import stored_defaults
+from .store import EARLIER
 
 # %% ../../nbs/api/studies/settings.ipynb #d24cd56c
 def _divided(text: str) -> list[str]:
@@ -109,11 +111,16 @@ def analysis_folder(shared: dict[str, Any], usual: str | Path) -> tuple[dict[str
 
 
 def write_analysis(file: Path, call: str, device: str | None, **content: Any) -> Result:
-    write_json(
-        file,
-        result := {"format": FORMAT, "call": call, "environment": environment(detect_hardware(device or "auto"))}
-        | content,
-    )
+    "The results of another call, and their report, move to a folder under `earlier/`."
+    stored = read_stored(file)
+    if stored.get("call", call) != call:
+        earlier = file.parent / EARLIER / digest(stored, 8)
+        earlier.mkdir(parents=True, exist_ok=True)
+        for path in filter(Path.exists, [file.with_suffix(".html"), file]):
+            path.replace(earlier / path.name)
+        say(f"The results of {stored['call']} are kept in {shown(earlier)}.", warning=True)
+    result = {"format": FORMAT, "call": call, "environment": environment(detect_hardware(device or "auto"))} | content
+    write_json(file, result)
     return result
 
 
@@ -130,7 +137,7 @@ def _plain(value: Any) -> Any:
 
 def call_of(function: str, given: dict[str, Any]) -> str:
     "The call that repeats a study. Rows that were given in memory show as `...`."
-    left_out = ("out", *(name for name in ("task", "space") if given.get(name) is None))
+    left_out = ("out", "overwrite", *(name for name in ("task", "space") if given.get(name) is None))
     plain = {name: _plain(value) for name, value in given.items() if name not in left_out}
     listed = (f"{name}={'...' if value is ... else repr(value)}" for name, value in plain.items())
     return f"qr.{function}({', '.join(listed)})"

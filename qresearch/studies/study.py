@@ -18,7 +18,7 @@ from typing import Any
 import pandas as pd
 
 from ..config.errors import InputError
-from ..config.files import shown, write_text
+from ..config.files import Result, shown, write_text
 from ..config.parameters import DATA_PARAMETERS, MEASURING, Config
 from ..config.settings import find_settings
 from ..report.answer import compared
@@ -26,9 +26,10 @@ from ..report.exports import latex_table, markdown_table, write_delimited
 from ..report.page import Report
 from ..report.sweep import summary_cells, sweep_report
 from ..runs.record import Run, open_run
+from .estimates import Cell
 from .settings import call_of
-from .store import Finished, inside, study_folder, write_study
-from .summary import Cell, suite_averages, summary_lines
+from .store import Finished, finish_study, inside, study_folder
+from .summary import summarize
 
 # %% ../../nbs/api/studies/study.ipynb #64591a86
 _KEPT = (
@@ -63,6 +64,7 @@ def cell_of(run: Run, values: dict[str, Any], folder: Path, task: str | None = N
         "error": None,
         "model": result["model"]["name"],
         "rows": [data["fingerprint"], data["reported_on"], data["rows"][data["reported_on"]]],
+        "is_sampled": data["rows"][data["reported_on"]] == result["config"].get("limit"),
         "variants": variants,
         "training_seconds": result["training"]["seconds"],
         **{key: data[key] for key in ("objective", "labels")},
@@ -87,6 +89,11 @@ def _csv(frame: pd.DataFrame) -> str:
 class Study(Finished):
     "A finished sweep or comparison: its folder, and study.json."
 
+    def __init__(self, path: Path, result: Result) -> None:
+        if "differences" not in result:  # Its stored intervals leave out the noise of the rows.
+            result = result | summarize(path, result["cells"], [line["task"] for line in result["averages"]])
+        super().__init__(path, result)
+
     def _place(self, cell: Cell) -> dict[str, Any]:
         values = {name: tuple(value) if isinstance(value, list) else value for name, value in cell["values"].items()}
         return {"task": cell["task"]} | values | {"task": cell["task"], "seed": cell["seed"]}
@@ -103,6 +110,7 @@ class Study(Finished):
             | _ends({"value": found["metrics"][cell["metric"]], "interval": found["interval"]}, "score")
             | found["metrics"]
             | {key: value for key, value in found.items() if key not in ("metrics", "interval", "difference")}
+            | {"scored_on": "validation" if cell["rows"][1] == "selection" else cell["rows"][1]}
             | {"training_seconds": cell["training_seconds"], "path": self._folder(cell)}
             for cell in self.result["cells"]
             for name, found in cell.get("variants", {}).items()
@@ -118,10 +126,20 @@ class Study(Finished):
             | {"seeds": len(line["scores"])}
             | _ends(line["score"], "score")
             | _ends(line["difference"], "difference")
-            | {key: line.get(key) for key in ("bytes", "examples_per_second", "on_front")}
+            | {key: line.get(key) for key in ("bytes", "examples_per_second", "on_front", "rows")}
             for line in [*self.result["lines"], *self.result["averages"]]
         ]
         return pd.DataFrame(rows)
+
+    @property
+    def differences(self) -> pd.DataFrame:
+        "A variant of one `setting` minus the same variant of the setting `against`, paired by seed and by row."
+        keys = ("task", "variant", "setting", "against", "metric", "seeds", "rows")
+        rows = [
+            {key: line[key] for key in keys} | _ends(line["difference"], "difference")
+            for line in self.result["differences"]
+        ]
+        return pd.DataFrame(rows, columns=[*keys, *_ends(None, "difference")])
 
     @property
     def failed(self) -> list[dict[str, Any]]:
@@ -146,20 +164,22 @@ class Study(Finished):
     def report(self) -> Report:
         return sweep_report(self.result, self.path / "report.html")
 
+    def save(self) -> None:
+        write_text(self.path / "table.csv", _csv(self.table))
+        write_text(self.path / "differences.csv", _csv(self.differences))
+        for ending in ("csv", "md", "tex"):
+            self.export(self.path / f"summary.{ending}")
+        super().save()
+
     def __repr__(self) -> str:
         return f"Study({self.path}): {len(self.result['cells'])} cells, of which {len(self.failed)} failed"
 
 
-def publish(folder: Path, kind: str, call: str, cells: list[Cell], suites: Iterable[str] = ()) -> Study:
-    "Write study.json, the tables and the report."
-    lines = summary_lines(folder, cells)
-    content = {"call": call, "cells": cells, "lines": lines, "averages": suite_averages(lines, list(suites))}
-    study = Study(folder, write_study(folder, kind, content))
-    write_text(folder / "table.csv", _csv(study.table))
-    for ending in ("csv", "md", "tex"):
-        study.export(folder / f"summary.{ending}")
-    study.report().save()
-    return study
+def publish(folder: Path, kind: str, call: str, cells: list[Cell], suites: Iterable[str] = (), **more: Any) -> Study:
+    "Write study.json, which also gets `more`, the tables and the report."
+    return finish_study(
+        Study, folder, kind, {"call": call, "cells": cells} | summarize(folder, cells, [*suites]) | more
+    )
 
 # %% ../../nbs/api/studies/study.ipynb #ac09db68
 def _runs_in(path: Any) -> list[Run]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.errors import InputError
+from ..config.files import read_stored
 from ..config.messages import quiet, say
 from ..config.parameters import DATA_PARAMETERS, PARAMETERS, Config
 from ..config.settings import find_settings, make_config, spelled
@@ -22,9 +23,11 @@ from ..data.task import Task
 from ..models.hardware import restoring_process
 from ..runs.entry import config_and_task
 from ..runs.experiment import run_task, train_ahead
-from ..runs.folder import is_finished
+from ..runs.folder import Identity, default_folder, is_finished
 from ..runs.plan import make_plan
-from ..runs.sharing import compares_with_twin, folder_of, identity_of, starts_from_twin, training_key, twin_plan
+from ..runs.sharing import compares_with_twin, identity_of, starts_from_twin, training_key, twin_plan
+from .estimates import Cell
+from .overwriting import OVERWRITE, clear_study
 from qresearch.studies.settings import (
     call_of,
     config_names,
@@ -33,9 +36,9 @@ from qresearch.studies.settings import (
     values_of,
     with_stored_defaults,
 )
+from .sources import check_sources, sources_of, usual_folder
 from .store import STUDY, TRAININGS, check_study_folder, study_folder
 from .study import Study, cell_of, failed_cell, publish
-from .summary import Cell
 from .workers import POOL, Failure, Spread, attempt, check_backend, pool
 from ..training.events import Callback, checked_callbacks
 
@@ -45,6 +48,7 @@ class Planned:
     values: dict[str, Any]
     config: Config
     task: Task | None = None
+    identity: Identity | None = None
     error: str | None = None
     training: str | None = None
     twin: "Planned | None" = None
@@ -55,15 +59,23 @@ class Planned:
         return ", ".join(f"{name}={spelled(value)}" for name, value in self.values.items()) or self.config.task
 
 
-def _plan(cell: Planned, task: Task, folder: Path) -> None:
+def _plan(cell: Planned, task: Task) -> None:
     cell.task = task
     cell.config = replace(cell.config, **task.parameters)
     plan = make_plan(cell.config, task)
-    if not is_finished(folder_of(plan, folder), identity_of(plan)) and plan.config.method != "none":
+    cell.identity = identity_of(plan)
+    if plan.config.method != "none":
         cell.training, cell.starts_from_twin = training_key(plan), starts_from_twin(plan)
         if cell.starts_from_twin or compares_with_twin(plan):
             twin = twin_plan(plan)
             cell.twin = Planned(cell.values, twin.config, task, training=training_key(twin))
+
+
+def _skip_finished(cells: list[Planned], folder: Path) -> None:
+    "A cell whose run is finished needs no training."
+    for cell in cells:
+        if cell.identity and is_finished(default_folder(folder, cell.identity, cell.config), cell.identity):
+            cell.training, cell.twin, cell.starts_from_twin = None, None, False
 
 # %% ../../nbs/api/studies/sweep.ipynb #e10081ce
 def _with_suites(names: list[str]) -> tuple[list[str], list[str]]:
@@ -82,7 +94,7 @@ def _refuse_mistakes(cells: list[Planned], excused: set[str]) -> None:
                 raise InputError(f"No cell can run with {name}={spelled(value)}: {errors[0]}")
 
 
-def plan_grid(task: Any, parameters: dict[str, Any], folder: Path) -> tuple[list[Planned], list[str]]:
+def plan_grid(task: Any, parameters: dict[str, Any]) -> tuple[list[Planned], list[str]]:
     "The cells, with the seeds of a setting together, and the suites that `task` names."
     named = is_named(task) or isinstance(task, list | tuple)
     given = ({"task": task} if named and task is not None else {}) | parameters
@@ -110,7 +122,7 @@ def plan_grid(task: Any, parameters: dict[str, Any], folder: Path) -> tuple[list
             if isinstance(found := loaded(*(getattr(config, name) for name in DATA_PARAMETERS)), str):
                 raise InputError(found)
             with quiet():
-                _plan(cell, found, folder)
+                _plan(cell, found)
         except InputError as error:
             cell.error = str(error)
     _refuse_mistakes(cells, {member for suite in suites for member in SUITES[suite]})
@@ -176,16 +188,23 @@ def _carry_out(
 @restoring_process()
 def sweep(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Study:
     """A run for each combination of the parameters that are lists, and their table. It takes the parameters of `run`,
-    and `workers` and `backend`. Finished runs under `out` are reused."""
-    settings, given = split_settings(parameters, POOL, [*PARAMETERS, "config"])
-    given = with_stored_defaults(given, given.get("out"))
+    and `workers` and `backend`. Finished runs under `out` are reused, unless `overwrite` is true."""
+    settings, given = split_settings(parameters, POOL | OVERWRITE, [*PARAMETERS, "config"])
+    overwrite, out = settings.pop("overwrite"), out_folder(given.pop("out", None))
+    given = with_stored_defaults(given, None if overwrite else out)
     runs = find_settings().runs_folder(config_names(given.get("config"))[0])
-    folder = out_folder(given.pop("out", None)) or runs / "sweep"
     listeners = checked_callbacks(callbacks)
     check_backend(settings["backend"])
-    check_study_folder(folder, "sweep")
-    cells, suites = plan_grid(task, given, folder)
+    check_study_folder(out or runs / "sweep", "sweep")
+    cells, suites = plan_grid(task, given)
+    sources = sources_of([(cell.config, cell.task) for cell in cells if cell.task], runs)
+    folder = out or usual_folder(runs / "sweep", sources)
+    if overwrite:
+        clear_study(folder, [cell.config for cell in cells])
+    check_sources(folder, sources)
+    _skip_finished(cells, folder)
+    sources = read_stored(folder / STUDY).get("sources", {}) | sources
     device = next((cell.config.device for cell in cells if cell.config.device != "auto"), "auto")
-    with study_folder(folder, "sweep"), pool(**settings, mark=folder / STUDY, device=device) as spread:
+    with study_folder(folder, "sweep", sources=sources), pool(**settings, mark=folder / STUDY, device=device) as spread:
         done = _carry_out(cells, folder, spread, listeners)
-        return publish(folder, "sweep", call_of("sweep", {"task": task} | parameters), done, suites)
+        return publish(folder, "sweep", call_of("sweep", {"task": task} | parameters), done, suites, sources=sources)

@@ -25,10 +25,11 @@ from ..models.features import head_features, mean_features
 from ..models.layers import blocks
 from ..models.loading import load_tokenizer, require_head
 from ..models.networks import network_for
+from ..models.own_tokenizer import train_bpe
 from ..models.source import BUILT_IN, Source
 from ..models.static import StaticConfig
 from ..models.surgery import keep_layers, keep_units
-from ..models.tiny import train_bpe, with_dimensions
+from ..models.tiny import with_dimensions
 from ..models.tokens import Tokens, ragged
 from ..objectives.base import Objective
 from ..quantization.vocabulary import student_tokenizer, trimming_obstacle
@@ -117,7 +118,7 @@ def student_source(
     refuse({f"In dimensions, {key} is too small for {name}.": size < least.get(key, 1) for key, size in sizes.items()})
     refuse({f"{name} has at most one layer.": not is_slim and sizes.get("num_hidden_layers", 0) > 1})
     if teacher is None:
-        tokenizer = train_bpe(texts, sizes["vocab_size"], paired)
+        tokenizer = train_bpe([" ".join(row) for row in rows], sizes["vocab_size"], paired)
     elif obstacle := trimming_obstacle(whole := load_tokenizer(teacher)):
         raise InputError(f"{name} takes its pieces from its teacher, but {obstacle}. Use a tiny model such as embbert.")
     else:

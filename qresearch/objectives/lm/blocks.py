@@ -18,8 +18,7 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ...config.files import atomic_write
-from ...models.cache import WORTH_CACHING, cache_file
+from ...models.cache import WORTH_CACHING, derived_file, private_write
 from ...models.tokens import Tokens, tokenizer_digest
 
 # %% ../../../nbs/api/objectives/lm/blocks.ipynb #666622d4
@@ -49,9 +48,9 @@ def corpus_ids(tokenizer: PreTrainedTokenizerBase, rows: Dataset, mark_words: bo
         _write_tokens(tokenizer, rows, mark_words, held := io.BytesIO())
         return np.frombuffer(held.getvalue(), np.int32)
     tokenizer("")  # Clears the truncation of an earlier call, which the digest includes.
-    file = cache_file("corpora", [tokenizer_digest(tokenizer), rows._fingerprint, mark_words], "int32")
+    file = derived_file("tokens", [tokenizer_digest(tokenizer), rows._fingerprint, mark_words], "int32")
     if not file.exists():
-        with atomic_write(file) as draft, draft.open("wb") as opened:
+        with private_write(file) as draft, draft.open("wb") as opened:
             _write_tokens(tokenizer, rows, mark_words, opened)
     return np.memmap(file, np.int32, "r")
 

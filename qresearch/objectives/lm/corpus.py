@@ -16,7 +16,6 @@ import pyarrow.parquet as pq
 from datasets import Dataset, concatenate_datasets
 
 from ...config.errors import InputError, cause, listing
-from ...config.files import atomic_write
 from ...data.assembly import RawTask
 from ...data.columns import Columns, choose_columns
 from ...data.formats.decoding import check_characters
@@ -25,7 +24,7 @@ from ...data.formats.records import parse_json, records_table
 from ...data.formats.table import Table
 from ...data.formats.typed import arrow_table, memory_table
 from ...data.task import Task
-from ...models.cache import cache_file
+from ...models.cache import cache_file, private_write
 
 # %% ../../../nbs/api/objectives/lm/corpus.ipynb #d0165b02
 _PART = 10_000
@@ -79,19 +78,18 @@ def _texts(part: Any, raw: RawTask, wanted: Columns) -> Iterator[str]:
         yield from (text if text.endswith("\n") else f"{text}\n" for text in table[name or ""] if text.strip())
 
 
-def _mapped(part: Any, raw: RawTask, wanted: Columns) -> Dataset:
+def _mapped(part: Any, split: str, raw: RawTask, wanted: Columns) -> Dataset:
     if isinstance(part, Path):
-        key = [str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns, part.stat().st_ctime_ns]
+        status = part.stat()
+        source, version = [str(part.resolve())], [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     elif isinstance(part, Dataset):
-        key = [part._fingerprint]
+        source, version = [raw.source, split], [part._fingerprint]
     else:
         return Dataset.from_dict({"text": list(_texts(part, raw, wanted))})
-    file, schema = (
-        cache_file("corpora", [key, wanted.text, raw.asked.encoding, raw.asked.sheet], "arrow"),
-        pa.schema({"text": pa.string()}),
-    )
+    file = cache_file("corpora", [[*source, wanted.text, raw.asked.sheet], version, raw.asked.encoding], "arrow")
+    schema = pa.schema({"text": pa.string()})
     if not file.exists():
-        with atomic_write(file) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
+        with private_write(file) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
             for lot in _lots(_texts(part, raw, wanted)):
                 writer.write_table(pa.table({"text": lot}, schema))
     return Dataset.from_file(str(file))
@@ -106,7 +104,7 @@ def corpus_task(raw: RawTask) -> Task:
     wanted, splits = Columns(raw.schema.columns.text), {}
     folders = any(isinstance(part, Path) and part.is_dir() for found in raw.parts.values() for part in found)
     for split, found in (raw.tables if raw.layout or folders else raw.parts).items():
-        splits[split] = concatenate_datasets([_mapped(part, raw, wanted) for part in found])
+        splits[split] = concatenate_datasets([_mapped(part, split, raw, wanted) for part in found])
         if not len(splits[split]):
             raise InputError(f"{raw.source} is empty: it has no text for {split}. Add some.")
     return raw.task(splits, notes=raw.encodings(), grouping="order", columns={"text": wanted.text or "text"})

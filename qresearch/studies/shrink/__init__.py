@@ -27,12 +27,13 @@ from ...objectives.base import Supervised
 from ...objectives.metrics import is_loss, merit
 from ...report.front import pareto_front
 from ...report.page import Report
-from ...report.shrink import shrink_report, shrink_verdict
+from ...report.shrink import how_to_ship, shrink_report, shrink_verdict
 from ...runs.entry import config_and_task
 from ...runs.experiment import run_task
 from ...runs.folder import file_stem
 from ...runs.plan import Plan, make_plan
 from ...runs.record import Run
+from ..overwriting import OVERWRITE, clear_study
 from ..settings import OwnParameters, call_of, out_folder, split_settings, with_stored_defaults
 from .agreement import Witness, probe_rows
 from .budget import Budget, Model
@@ -41,7 +42,16 @@ from .clock import Clock
 from .halving import Standings
 from .labelling import agreement_task
 from .ladder import ladder
-from ..store import STUDY, TRAININGS, Finished, study_folder, write_study
+from ..sources import check_sources, sources_of, usual_folder
+from qresearch.studies.store import (
+    STUDY,
+    TRAININGS,
+    Finished,
+    check_study_folder,
+    finish_study,
+    folder_now,
+    study_folder,
+)
 from ..workers import POOL, check_backend, pool
 from ...training.events import checked_callbacks, pace_watch, working_seconds
 
@@ -56,6 +66,9 @@ class Picked:
     bytes: int
     examples_per_second: float
     ship_bytes: int | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path / self.variant)
 
 
 class Shrunk(Finished):
@@ -105,11 +118,29 @@ class Shrunk(Finished):
         table = self.table
         return table if table.empty else table[table.on_front].sort_values(["ship_bytes", "bytes"], ignore_index=True)
 
+    def __fspath__(self) -> str:
+        "It leads to this winner, also after another budget has been tried in the same folder."
+        folder = folder_now(self)
+        if folder is None:
+            raise InputError(f"{self.path} no longer holds these results. Open it again, with qr.open_study.")
+        return str(folder)
+
     def report(self) -> Report:
-        return shrink_report(self.result, self.path / "report.html")
+        folder = folder_now(self) or self.path
+        result = self.result if folder == self.path else read_stored(folder / STUDY)
+        return shrink_report(result, folder / "report.html")
 
     def __repr__(self) -> str:
-        return f"Shrunk({self.path}): {shrink_verdict(self.result)}"
+        return "\n".join([f"Shrunk({self.path}): {shrink_verdict(self.result)}", *self._shipping()])
+
+    def _shipping(self) -> list[str]:
+        folder = folder_now(self)
+        return list(how_to_ship(Path(self.best), folder)) if self.best and folder else []
+
+    def _announce(self) -> None:
+        say(shrink_verdict(self.result), warning=not self.met)
+        for line in self._shipping():
+            say(line)
 
 # %% ../../../nbs/api/studies/shrink/package.ipynb #6374cc2c
 def _confirm(chosen: Model, candidates: Candidates) -> tuple[Model, dict[str, Any]]:
@@ -156,14 +187,18 @@ def _findings(baseline: Run, candidates: Candidates, notes: list[str]) -> dict[s
     }
 
 # %% ../../../nbs/api/studies/shrink/package.ipynb #1d6b504c
-_SETTINGS: OwnParameters = {
-    "max_drop": (None, optional(NOT_NEGATIVE)),
-    "max_bytes": (None, optional(POSITIVE)),
-    "min_speedup": (None, optional(POSITIVE)),
-    "margin": (1, NOT_NEGATIVE),
-    "prefer": ("size", choice("size", "speed")),
-    "minutes": (None, optional(POSITIVE)),
-} | POOL
+_SETTINGS: OwnParameters = (
+    {
+        "max_drop": (None, optional(NOT_NEGATIVE)),
+        "max_bytes": (None, optional(POSITIVE)),
+        "min_speedup": (None, optional(POSITIVE)),
+        "margin": (1, NOT_NEGATIVE),
+        "prefer": ("size", choice("size", "speed")),
+        "minutes": (None, optional(POSITIVE)),
+    }
+    | POOL
+    | OVERWRITE
+)
 _CHOSEN = tuple(
     name for name in (*PRUNING, *QUANTIZING, *BARE, "selection_only", "merge") if name != "calibration_rows"
 )
@@ -224,10 +259,12 @@ def _answers(stored: Result, baseline: str, limits: Result, rest: Result) -> boo
 def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shrunk:
     """The smallest model that loses at most `max_drop` points, or with `prefer='speed'` the fastest; or the best one
     within `max_bytes`, or with `min_speedup`. They can be combined. `minutes` limits the search, and `margin` is the
-    allowance for noise. `unlabelled` has more texts for the students; with no task, a finished `model` labels them."""
+    allowance for noise. `unlabelled` has more texts for the students; with no task, a finished `model` labels them.
+    `overwrite=True` makes the study anew."""
     limits, given = split_settings(parameters, _SETTINGS, [*PARAMETERS, "config"])
     minutes, out, listeners = limits.pop("minutes"), out_folder(given.pop("out", None)), checked_callbacks(callbacks)
     where = {name: limits.pop(name) for name in POOL}
+    overwrite = limits.pop("overwrite")
     check_backend(where["backend"])
     if all(limits[name] is None for name in ("max_drop", "max_bytes", "min_speedup")):
         raise InputError("shrink needs a budget. Give max_drop in points, max_bytes or min_speedup.")
@@ -235,12 +272,20 @@ def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shr
     by_agreement = bool(file) and task is None and not given.get("teacher") and make_config(**given).task == Config.task
     began = time.monotonic()
     with quiet():
-        plan = baseline_plan(task, with_stored_defaults(given, out), file if by_agreement else None)
+        plan = baseline_plan(
+            task, with_stored_defaults(given, None if overwrite else out), file if by_agreement else None
+        )
     budget, file = Budget(plan.metric, **limits), None if by_agreement else file
     more, notes = _more_texts(plan, file)
     for note in (notes := notes + _too_few(plan, budget)):
         say(note, warning=True)
-    folder = out or find_settings().runs_folder(given.get("config")) / f"shrink-{file_stem(plan.task.name)}"
+    runs = find_settings().runs_folder(given.get("config"))
+    sources = sources_of([(plan.config, plan.task)], runs)
+    folder = out or usual_folder(runs / f"shrink-{file_stem(plan.task.name)}", sources)
+    check_study_folder(folder, "shrink")
+    if overwrite:
+        clear_study(folder, [replace(plan.config, unlabelled=file)])
+    check_sources(folder, sources)
     asked = {"minutes": minutes, "unlabelled": file and content_hash([Path(file).expanduser()])}
 
     def warn(seconds: float) -> None:
@@ -251,7 +296,7 @@ def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shr
             warning=True,
         )
 
-    with study_folder(folder, "shrink"):
+    with study_folder(folder, "shrink", sources=sources):
         watch, planning = pace_watch(60 * (minutes or math.inf), warn), time.monotonic() - began
         baseline = run_task(plan.config, plan.task, folder, (*listeners, watch), choice=plan.choice)
         stored = read_stored(folder / STUDY)
@@ -259,7 +304,9 @@ def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shr
         if _answers(stored, baseline.path.name, limits, asked) and all(
             weight_files(folder / it["run"] / it["variant"]) for it in kept
         ):
-            return Shrunk(folder, stored)
+            shrunk = Shrunk(folder, stored)
+            shrunk._announce()
+            return shrunk
         spent = working_seconds(baseline.path / "events.jsonl")
         clock = Clock(spent + 10 * round(planning / 10), 60 * minutes if minutes else spent + max(2 * spent, 600))
         clock.calibration_rows = plan.config.calibration_rows if "calibration_rows" in given else 128
@@ -273,8 +320,7 @@ def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shr
         candidates = Candidates(folder, plan, baseline, standings, clock, listeners, witness, file, more)
         with pool(**where, mark=folder / STUDY, device=plan.config.device) as spread:
             candidates.search(spread, max(where["workers"], 2) if spread else 1)
-        content = {"call": call_of("shrink", {"task": task} | parameters), "asked": asked}
-        found = Shrunk(folder, write_study(folder, "shrink", content | _findings(baseline, candidates, notes)))
-    found.report().save()
-    say(shrink_verdict(found.result), warning=not found.met)
-    return found
+        content = {"call": call_of("shrink", {"task": task} | parameters), "asked": asked, "sources": sources}
+        shrunk = finish_study(Shrunk, folder, "shrink", content | _findings(baseline, candidates, notes))
+    shrunk._announce()
+    return shrunk
