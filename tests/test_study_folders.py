@@ -131,3 +131,10 @@ def test_an_analysis_takes_the_advice_too_and_keeps_earlier_results(toys):
         qr.compare_pruning(**call)
     qr.compare_pruning(**call | {"sparsities": 0.6}, overwrite=True)
     assert sorted(file.name for file in Path("runs/sparsity").glob("earlier/*/*")) == ["sparsity.html", "sparsity.json"]
+
+
+def test_a_damaged_winner_is_not_listed_as_finished_and_is_made_again(study):
+    weights = Path(study("shrink").best, "model.onnx")
+    weights.write_bytes(weights.read_bytes()[:-1] + b"?")
+    assert qr.list_runs().set_index("path").status[str(weights.parents[1])] == "incomplete"
+    assert qr.load(study("shrink").best).predict(["good"]) and set(qr.list_runs().status) == {"finished"}

@@ -10,12 +10,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ..config.checksums import delete_files
 from ..config.errors import InputError
 from ..config.files import read_json, read_stored, remove
 from ..config.parameters import Config
 from ..config.settings import find_settings
 from ..config.values import SWITCH
-from ..runs.folder import locked, made_by_run
+from ..runs.folder import clear_drafts, locked, made_by_run
 from .settings import OwnParameters
 from .store import EARLIER, STUDY, TABLES, TRAININGS, named_runs, write_study
 
@@ -46,13 +47,14 @@ def _own_files(folder: Path) -> list[Path]:
 
 # %% ../../nbs/api/studies/overwriting.ipynb #f8646a1f
 def _check_not_needed(paths: list[Path], configs: Iterable[Config]) -> None:
+    "`paths` are the files and folders that are to lose their content."
     doomed = [path.resolve() for path in paths]
     for config in configs:
         for name in (config.task, config.model, config.baseline, config.unlabelled, *config.teacher):
             if not isinstance(name, str):
                 continue
             needed = Path(name).expanduser().resolve()
-            if any(needed.is_relative_to(path) or needed / "result.json" == path for path in doomed):
+            if any(needed.is_relative_to(path) for path in doomed):
                 raise InputError(f"overwrite=True would delete {name}, which this study needs. Choose another out.")
 
 
@@ -63,18 +65,18 @@ def _remove_empty_folders(root: Path) -> None:
 
 
 def _clear_run(run: Path) -> None:
+    "A folder that also holds files of the user's stays a run's, by its run.json."
     with locked(run):
-        for path in made_by_run(run):
-            remove(path)
-    own = {run / "run.json", run / ".lock"}
-    if all(path in own or path.is_dir() for path in run.rglob("*")):
+        delete_files(made_by_run(run), run)
+        clear_drafts(run)
+    if {path.name for path in run.iterdir()} <= {"run.json", ".lock"}:
         remove(run)
 
 
 def clear_runs(folder: Path, configs: Iterable[Config]) -> None:
     "Delete the runs that a study made in `folder`. `configs` are those of the study that takes its place."
     runs = _own_runs(folder)
-    _check_not_needed([path for run in runs for path in made_by_run(run)], configs)
+    _check_not_needed(runs, configs)
     for run in runs:
         _clear_run(run)
 

@@ -15,8 +15,9 @@ from typing import Any
 
 import pandas as pd
 
+from ...config.checksums import is_intact
 from ...config.errors import InputError, refuse
-from ...config.files import Result, content_hash, read_stored, weight_files
+from ...config.files import Result, content_hash, read_stored
 from ...config.messages import quiet, say
 from ...config.parameters import BARE, DATA_PARAMETERS, PARAMETERS, PRUNING, QUANTIZING, Config, parse_value
 from ...config.settings import find_settings, make_config
@@ -302,7 +303,7 @@ def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shr
         stored = read_stored(folder / STUDY)
         kept = [stored["winner"]] if stored.get("winner") else []
         if _answers(stored, baseline.path.name, limits, asked) and all(
-            weight_files(folder / it["run"] / it["variant"]) for it in kept
+            is_intact(folder / it["run"] / it["variant"]) for it in kept
         ):
             shrunk = Shrunk(folder, stored)
             shrunk._announce()

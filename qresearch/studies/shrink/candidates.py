@@ -15,8 +15,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from ...config.checksums import is_intact
 from ...config.errors import InputError
-from ...config.files import content_hash, digest, read_json, weight_files, write_json
+from ...config.files import content_hash, digest, read_json, write_json
 from ...config.messages import quiet, say
 from ...config.parameters import BARE, DATA_PARAMETERS, Config
 from ...report.style import megabytes, points, times
@@ -234,7 +235,7 @@ class Candidates:
 
     def _stored(self, candidate: Candidate) -> dict[str, Any] | None:
         found = read_json(file) if (file := self._notes(candidate)).is_file() else None
-        whole = found and all(weight_files(self.folder / model["run"] / model["variant"]) for model in found["models"])
+        whole = found and all(is_intact(self.folder / model["run"] / model["variant"]) for model in found["models"])
         return found if whole else None
 
     def step(self, candidates: list[Candidate], spread: Spread | None) -> None:
