@@ -8,6 +8,7 @@ __all__ = ['Tables', 'LABEL_KINDS', 'assemble']
 # %% ../../nbs/api/data/assembly.ipynb #1bb9f66d
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain, compress
 from typing import Any
@@ -29,6 +30,7 @@ from qresearch.data.labels import (
     other_objective,
     parse_scores,
 )
+from .leaks import leak_notes
 from .missing import missing_marks
 from .multilabel import check_joined, single_labels
 from .raw import RawTask, Schema
@@ -60,6 +62,10 @@ def _declared(tables: Tables, name: str, schema: Schema) -> list[str]:
     return list(schema.labels or next(iter(tables.values()))[0].class_names.get(name, ()))
 
 # %% ../../nbs/api/data/assembly.ipynb #c277d3de
+def _filled(cells: list[str]) -> np.ndarray:
+    return np.fromiter(map(bool, map(str.strip, cells)), bool)
+
+
 def _usable_rows(
     split: str, tables: list[Table], columns: Columns, labels: list[str], notes: list[str]
 ) -> dict[str, list[Any]]:
@@ -68,21 +74,24 @@ def _usable_rows(
     if split != "train" and not any(map(str.strip, labels)):
         notes.append(f"{split} has no labels (no filled column {columns.label!r}), so it is predicted but not scored.")
         return cells
-    cells["label"] = labels
-    usable, first = np.all([[bool(cell.strip()) for cell in part] for part in cells.values()], axis=0), tables[0]
-    if not usable.any():
+    sides = np.array([_filled(part) for part in cells.values()])
+    cells["label"], first = labels, tables[0]
+    usable = sides.any(axis=0) & _filled(labels)
+    if not usable.any() or (split == "train" and not sides.any(axis=1).all()):
         raise InputError(f"{first.source} has no row with all of {listing(columns.names())} filled. Check the columns.")
     if len(lines := np.concatenate([table.lines for table in tables])[~usable]):
         where = f"{first.unit} {', '.join(map(str, lines[:5]))}{', ...' if len(lines) > 5 else ''}"
         counted = f"{len(lines):,} of {len(usable):,} rows"
         notes.append(f"{first.source}: {counted} have no text or no label, and were left out ({where}).")
-    return {role: list(compress(part, usable)) for role, part in cells.items()}
+    return {role: list(compress(part, usable.tolist())) for role, part in cells.items()}
 
 
 def _check_unicode(tables: list[Table], columns: Columns) -> None:
     "JSON can spell half of a character, which nothing downstream can hold."
     for table in tables:
         for name in filter(table.matches, columns.names()):
+            if all(map(str.isascii, table.spelt(name))):
+                continue
             for row, cell in enumerate(table.spelt(name)):
                 if not cell.isascii():
                     check_characters(cell, f"{table.place(row)}: {name!r}")
@@ -159,6 +168,8 @@ def _number_labels(
     declared, column = _declared(tables, label, raw.schema), f"{first.source}: {label!r}"
     if kind is None and not (declared or exact):
         notes += other_objective(counts, kind := infer_objective(counts, column))
+    if raw.asked.split_by or raw.asked.split_by_time:
+        counts = Counter(cell for rows in splits.values() for cell in rows.get("label", ()))
     names = _names(counts, declared, exact, column) if kind != "regression" else []
     cells = {split: dict.fromkeys(rows["label"]) for split, rows in splits.items() if "label" in rows}
     for split, different in cells.items():
@@ -194,7 +205,8 @@ def assemble(raw: RawTask, kind: str | None = None) -> Task:
     notes += [_describe(first, columns, objective, names), *other_choices(first, raw.schema.columns, columns)]
     built = {split: _as_split(rows, names) for split, rows in splits.items()}
     lost = {split: sum(len(table) + table.left_out for table in tables[split]) - len(built[split]) for split in built}
-    if list(built) == ["train"]:
+    kept_apart = list(built) == ["train"]
+    if kept_apart:
         parts = split_three_ways(built["train"], "text", first.source, notes)
         built = {
             split: _as_split({role: column(rows, role) for role in rows.features}, names)
@@ -203,4 +215,5 @@ def assemble(raw: RawTask, kind: str | None = None) -> Task:
     notes += _absent_classes(built, names) if names else []
     used = {role: name for role, name in vars(columns).items() if name is not None}
     dropped = {split: count for split, count in lost.items() if count}
-    return Task(raw.name, objective, built, names, raw.source, used, dropped=dropped, notes=tuple(notes))
+    task = Task(raw.name, objective, built, names, raw.source, used, reports=raw.reports, kept_apart=kept_apart)
+    return replace(task, dropped=dropped, notes=(*notes, *leak_notes(task)))

@@ -28,7 +28,7 @@ from .formats.files import ENDINGS, WORKBOOK_ENDINGS, ending
 from .formats.folders import find_splits, is_partial, named_parts
 from .formats.layouts import any_table
 from .formats.table import column_key
-from .raw import RawTask, Schema
+from .raw import RawTask, Schema, as_asked
 
 # %% ../../nbs/api/data/sources.ipynb #c90d36a0
 def data_folders(data: str | None) -> dict[str, Path]:
@@ -120,7 +120,7 @@ def _raw(name: str, source: str, parts: dict, schema: Schema, asked: DataParamet
     columns = replace(schema.columns, **{role: column for role, column in vars(given).items() if column})
     if columns.label != schema.columns.label or asked.objective not in (None, schema.objective):
         schema = Schema(objective=asked.objective)
-    return RawTask(name, source, parts, replace(schema, columns=columns), asked=asked, **more)
+    return as_asked(RawTask(name, source, parts, replace(schema, columns=columns), asked=asked, **more))
 
 
 def find_named(name: str, named: NamedTask, asked: DataParameters) -> Found:
@@ -142,7 +142,8 @@ def find_named(name: str, named: NamedTask, asked: DataParameters) -> Found:
     same_label = column_key(asked.label or "") in ("", column_key(schema.columns.label or asked.label or ""))
     if same_label and asked.objective in (None, schema.objective) and schema.objective in LABEL_KINDS:
         facts |= {key: getattr(named, key) for key in ("metrics", "reports", "grouping", "submission")}
-    return _raw(name, source, parts, schema, asked, layout=None if named.read is any_table else named.read), facts
+    layout = None if named.read is any_table else named.read
+    return _raw(name, source, parts, schema, asked, layout=layout, reports=facts.get("reports", ())), facts
 
 
 def find_own(asked: DataParameters) -> Found:

@@ -89,6 +89,8 @@ def joined(row: tuple[str, ...]) -> str:
 
 
 def joined_texts(split: Dataset) -> list[str]:
+    if set(split.column_names) - {"label"} == {"text"}:
+        return column(split, "text")
     return [joined(row) for row in texts_of(split)]
 
 
@@ -113,7 +115,7 @@ class Task:
     `origin` has the parameters that load it again, unless its rows were given in memory. `caveats` are the `notes` that
     bear on the score. A knowledge graph has the names of its entities and relations in `graph`, and in `worked_on` the
     queries that a run uses in place of the splits. `corpus` has the `id` and `text` of the documents that the reported
-    queries search."""
+    queries search. `kept_apart` says that we made the splits, so that no row has a copy in another."""
 
     name: str
     objective: str
@@ -133,11 +135,24 @@ class Task:
     graph: dict[str, Any] = field(default_factory=dict)
     worked_on: dict[str, Dataset] = field(default_factory=dict)
     corpus: Dataset | None = None
+    kept_apart: bool = False
 
     def is_labelled(self, split: Dataset) -> bool:
         return "label" in split.column_names or not any(
             "label" in each.column_names for each in (self.worked_on or self.splits).values()
         )
+
+    @property
+    def labelled(self) -> dict[str, Dataset]:
+        "The splits that a run works on, if they have labels."
+        return {name: split for name, split in (self.worked_on or self.splits).items() if self.is_labelled(split)}
+
+    @property
+    def reported(self) -> list[str]:
+        "The names of the splits to score on, the headline one first."
+        labelled = self.labelled
+        usual: list[str] = [name for name in ("test", "dev") if name in labelled][:1]
+        return [name for name in self.reports if name in labelled] or usual
 
     @property
     def paired(self) -> bool:

@@ -16,7 +16,7 @@ from datasets import Dataset
 
 from ..config.errors import InputError, listing
 from ..config.messages import say
-from .columns import Columns, choose_columns
+from .columns import Columns, choose_columns, has_text, with_joined_texts
 from .formats.decoding import File, check_characters
 from .formats.fasttext import is_fasttext
 from .formats.files import ending, read_table
@@ -30,9 +30,9 @@ Row = tuple[str, ...]
 
 def input_columns(table: Table, given: Columns, trained: dict[str, str], paired: bool | None) -> Columns:
     "The columns of `table` to feed a model that was trained on the columns `trained`, of pairs if `paired`."
-    known = {role: name for role, name in trained.items() if role != "label" and table.matches(name)}
+    known = {role: name for role, name in trained.items() if role != "label" and has_text(table, name)}
     wanted = Columns(given.text or known.get("text"), given.text_pair or known.get("text_pair"))
-    columns = choose_columns(table, wanted, labelled=False)
+    columns = choose_columns(with_joined_texts(table, wanted), wanted, labelled=False)
     if paired and not columns.text_pair:
         raise InputError(
             f"The model takes pairs of texts, but {table.source} shows no second one among {listing(table.names)}. "
@@ -64,14 +64,15 @@ def read_unlabelled(
         notes = found.notes()
     else:
         notes = (table := read_table(found, wanted, labelled=False)).notes
-        names = input_columns(table, Columns(), columns, paired).names()
-        rows = list(zip(*(table[name] for name in names), strict=True))
+        chosen = input_columns(table, Columns(), columns, paired)
+        table = with_joined_texts(table, chosen)
+        rows = list(zip(*(table[name] for name in chosen.names()), strict=True))
         check_characters(rows, table.source)
     for note in notes:
         say(note)
     taken = same_text([text for split in held_out for text in joined_texts(split)])
     leaks = np.isin(same_text([joined(row) for row in rows]), taken)
-    kept = [row for row, leak in zip(rows, leaks, strict=True) if not leak and all(map(str.strip, row))]
+    kept = [row for row, leak in zip(rows, leaks, strict=True) if not leak and any(map(str.strip, row))]
     if not kept:
         raise InputError(
             f"{file} has no text{' besides the validation and test rows' * bool(leaks.any())}. Name another file."

@@ -29,10 +29,10 @@ from ..config.files import write_text
 from ..config.messages import say
 from ..config.parameters import parse_value
 from ..config.values import whole_number
-from ..data.columns import Columns
+from ..data.columns import Columns, has_text, is_numbered, text_parts, with_joined_texts
 from ..data.formats.decoding import File
 from ..data.formats.streams import ABSENT, Row, RowStream, stream_rows
-from ..data.formats.table import Caveat, Table, cell_text
+from ..data.formats.table import Caveat, Table, cell_text, tidy
 from ..data.inputs import mended
 from ..data.splits import sample_rows
 from ..data.task import inputs_of
@@ -65,21 +65,43 @@ _TOP = pa.list_(pa.struct({"label": pa.string(), "probability": pa.float64()}))
 _SECONDS_BETWEEN_REPORTS = 5
 
 
-def _inputs(predictor: Predictor, stream: RowStream, given: Columns) -> tuple[Inputs, str]:
-    "With words for where they come from."
+def _cells(table: Table, name: str, parts: list[str]) -> list[str]:
+    "The texts of `name`. A batch of Label Studio's tasks may lack any of its `parts`."
+    for part in parts:
+        if not table.matches(part):
+            table = table.with_column(part, [""] * len(table))
+    return with_joined_texts(table, Columns(name))[name]
+
+
+def _inputs(predictor: Predictor, stream: RowStream, given: Columns) -> tuple[Inputs, list[str]]:
+    "With the columns that they come from, if they are plain texts."
     filled = (row for row in stream.rows() if any(cell_text(value).strip() for value in row[1]))
-    sample, saved = stream.table(list(islice(filled, 2000)) or list(islice(stream.rows(), 1))), predictor.source.saved
-    trained = saved.get("columns", {})
-    text = given.text or sample.first_of(*filter(None, [trained.get("text")]))
-    if predictor.objective.table_inputs(sample, text) is not None:
-        return lambda table: predictor.objective.table_inputs(table, text) or [], "its conversations or words"
+    sample = stream.table(list(islice(filled, 2000)) or list(islice(stream.rows(), 1)))
+    objective, saved = predictor.objective, predictor.source.saved
+    trained, text = saved.get("columns", {}), given.text
+    if text is None and "text" in trained and has_text(sample, trained["text"]):
+        text = sample.first_of(trained["text"]) or trained["text"]
+
+    def own_inputs(table: Table) -> list | None:
+        return objective.table_inputs(with_joined_texts(table, Columns(text)), text)
+
+    if own_inputs(sample) is not None:
+        return lambda table: own_inputs(table) or [], []
     names = input_columns(sample, given, trained, saved.get("paired")).names()
+    parts = {name: text_parts(sample, name) for name in names}
+    if objective.head == "tokens" and len(parts[names[0]]) > 1:
+        raise InputError(f"An entity's offsets count in one column, but text is {names[0]!r}. Name one with text=....")
 
     def inputs(table: Table) -> list:
-        rows = zip(*(table[name] if table.matches(name) else [""] * len(table) for name in names), strict=True)
-        return [(row if len(row) > 1 else row[0]) if all(map(str.strip, row)) else None for row in rows]
+        columns = [_cells(table, name, parts[name]) for name in names]
+        if len(columns) == 1:
+            return columns[0]
+        pairs = list(zip(*columns, strict=True))
+        if objective.head == "span":
+            return [pair if all(map(str.strip, pair)) else None for pair in pairs]
+        return pairs
 
-    return inputs, listing(names)
+    return inputs, names
 
 
 def _checked_count(stream: RowStream, inputs: Inputs, for_sheet: bool) -> tuple[int, int, bool]:
@@ -104,9 +126,10 @@ def _with_predictions(
     if top_k or decoding:
         predictor.predict_details([], top_k, **decoding)  # Refused, if they are not for this model.
     trained = predictor.source.saved.get("columns", {})
-    known = {role: name for role, name in trained.items() if not name.isdigit()}
+    known = {role: name for role, name in trained.items() if not is_numbered(name)}
     stream = stream_rows(file, Columns(given.text or known.get("text"), given.text_pair or known.get("text_pair")))
-    inputs, origin = _inputs(predictor, stream, given)
+    inputs, names = _inputs(predictor, stream, given)
+    origin = listing(names) if names else "its conversations or words"
     total, filled, broken = _checked_count(stream, inputs, for_sheet)
     for note in [*stream.notes, f"Predicting {filled:,} of {total:,} rows from {origin}"]:
         say(note, warning=isinstance(note, Caveat))
@@ -133,7 +156,10 @@ def _with_predictions(
     added, schema = [free_name(key, stream.names) for key in keys], stream.schema
     if top_k:
         schema = (schema or pa.schema([])).append(pa.field(added[-1], _TOP))
-    return replace(stream, names=mended(stream.names) + added, rows=rows, schema=schema)
+    spans_of, headers = None, list(map(tidy, stream.names))
+    if predictor.objective.head == "tokens" and names and names[0] in headers:
+        spans_of = headers.index(names[0])
+    return replace(stream, names=mended(stream.names) + added, rows=rows, schema=schema, spans_of=spans_of)
 
 # %% ../../nbs/api/runs/labelling.ipynb #9f2834ac
 @contextmanager
@@ -161,12 +187,15 @@ def _predicted(
     encoding: str | None = None,
     sheet: str | int | None = None,
     top_k: int | None = None,
+    overwrite: bool = False,
     **options: Any,
 ) -> Iterator[RowStream]:
     if out and (
         out.suffix.lower() not in WRITERS or out.is_dir() or out.resolve() == Path(file).expanduser().resolve()
     ):
         raise InputError(f"out must be a file other than the input, ending in one of {listing(WRITERS)}, but is {out}.")
+    if out and os.path.lexists(out) and not overwrite:
+        raise InputError(f"{out} exists already. Choose another out, or replace it with overwrite=True (--overwrite).")
     given = Columns(parse_value("text", text), parse_value("text_pair", text_pair))
     with _input_file(file, encoding, sheet) as found:
         decoding = {name: options.pop(name) for name in (*DECODING, "kind") if name in options}
@@ -207,15 +236,18 @@ def predict_file(
     encoding: str | None = None,
     sheet: str | int | None = None,
     top_k: int | None = None,
+    overwrite: bool = False,
     **decoding: Any,
 ) -> pd.DataFrame:
     """The rows of `file` with `prediction` and, for classes, `probability` added; also written to `out`, if given.
-    `top_k` adds `top`, that many of the likeliest classes, each as `(label, probability)`. A model that writes
-    text, or an embedder, takes the options of `predict`."""
+    An existing `out` is replaced only with `overwrite`. `top_k` adds `top`, that many of the likeliest classes, each
+    as `(label, probability)`. A model that writes text, or an embedder, takes the options of `predict`."""
     checked_decoding({name: value for name, value in decoding.items() if name != "kind"})
     target = None if out is None else Path(out).expanduser()
     loading: dict[str, Any] = {"variant": variant, "trust_remote_code": trust_remote_code, "device": device}
-    with _predicted(run, file, target, text, text_pair, encoding, sheet, top_k, **loading, **decoding) as stream:
+    with _predicted(
+        run, file, target, text, text_pair, encoding, sheet, top_k, overwrite, **loading, **decoding
+    ) as stream:
         rows = list(stream.rows())
     if target:
         write_rows(replace(stream, rows=lambda: iter(rows)), target)

@@ -75,10 +75,18 @@ def _text(value: Any) -> str:
     return cell_text(_plain(value) if isinstance(value, list | dict | bytes) else value)
 
 
+def _with_moved_spans(values: list[Any], spans_of: int | None) -> list[Any]:
+    "A row whose spans count the apostrophe that its text will get."
+    if spans_of is None or spreadsheet_safe(values[spans_of]) is values[spans_of]:
+        return values
+    moved = [span | {"start": span["start"] + 1, "end": span["end"] + 1} for span in values[-1]]
+    return [*values[:-1], moved]
+
+
 def _write_delimited(stream: RowStream, out: TextIO, separator: str) -> None:
     # A field is quoted for any character of the line's end, so that must have both while it is written.
     writer = csv.writer(line := io.StringIO(newline=""), delimiter=separator, lineterminator="\r\n")
-    for values in chain([stream.names], (values for _, values in stream.rows())):
+    for values in chain([stream.names], (_with_moved_spans(values, stream.spans_of) for _, values in stream.rows())):
         writer.writerow([spreadsheet_safe(value) if isinstance(value, str) else _text(value) for value in values])
         out.write(line.getvalue().removesuffix("\r\n") + "\n")
         line.seek(0)

@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from ...config.errors import InputError
-from ..columns import Columns, header_hits
+from ..columns import Columns, header_hits, is_numbered, listed_names
 from .decoding import File
 from .delimited import delimited_grid
 from .fasttext import split_line
@@ -34,7 +34,8 @@ ABSENT = float("nan")  # In place of a key that a JSON record lacks.
 
 @dataclass(frozen=True)
 class RowStream:
-    "`rows` goes through the file anew at each call. A Parquet file has a `schema`, and a workbook a `sheet`."
+    """`rows` goes through the file anew at each call. A Parquet file has a `schema`, and a workbook a `sheet`.
+    With `spans_of`, the last column holds spans, whose offsets count characters in the column of that index."""
 
     source: str
     names: list[str]
@@ -43,6 +44,7 @@ class RowStream:
     notes: list[str] = field(default_factory=list)
     schema: pa.Schema | None = None
     sheet: str | None = None
+    spans_of: int | None = None
 
     def batches(self, most: int) -> Iterator[list[Row]]:
         "Of `most` rows, or fewer if their texts are long."
@@ -85,13 +87,13 @@ def _unknown_header(rows: Sequence[Sequence[str]]) -> bool:
 def _start(first: list[tuple[int, list[str]]], wanted: Columns, notes: list[str], source: str) -> tuple[int, bool]:
     "Among the `first` filled rows, the index of the table's first, and whether that is a header."
     rows = [row for _, row in first]
-    names = Columns(*(None if name and name.isdigit() else name for name in (wanted.text, wanted.text_pair)))
+    names = Columns(*(None if is_numbered(name) else name for name in (wanted.text, wanted.text_pair)))
     start, headed = find_header(rows, names)
     if start and max(map(len, rows)) == 1 and first[start][0] == first[start - 1][0] + 1:
         start, headed = 0, True  # One of the texts is a word such as `Review`.
-    if header_hits(rows[start], names) and (headed or header_hits(rows[start], wanted) == len(names.names()) > 0):
+    if header_hits(rows[start], names) and (headed or header_hits(rows[start], wanted) >= len(names.names()) > 0):
         return start, True
-    numbered = bool(wanted.text) and not names.text and wanted.text not in rows[start]
+    numbered = is_numbered(wanted.text) and not set(listed_names(wanted.text or "")) <= set(rows[start])
     headed = not numbered and (headed or len(rows[start]) == 1) and _unknown_header(rows[start:])
     if headed:
         notes.append(
