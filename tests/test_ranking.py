@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import pytrec_eval
-from helpers import write_lines
+from helpers import page, write_lines
 
 import qresearch as qr
 from qresearch.objectives.embedding.search import searched
@@ -109,3 +109,9 @@ def test_a_beir_folder_is_scored_by_beirs_rules():
         [theirs[key]["ndcg_cut_10"] for key in qrels]
     )
     assert all(row["text"] not in row["documents"] for row in task.splits["train"])
+
+
+def test_a_run_on_grades_reports_ndcg_and_names_only_relevant_passages(jobs):
+    run = qr.run(**jobs["rerank"] | {"task": judgments((1, 5, 2, 1)), "max_steps": 1})
+    assert run.result["metric"] == "ndcg" and "nDCG" in page(run)
+    assert [len(row["label"]) for row in run.predictions()] == [2, 2]

@@ -131,7 +131,7 @@ def _spans_of_text(decisions: list[_Decision], text: str) -> list[Any] | str:
 
     def is_question(decision: _Decision) -> bool:
         if decision.view:
-            return decision.view == "ner"
+            return decision.view in ("ner", "spans")
         return one_by_one or any(isinstance(item, dict) and "answer" in item for item in decision.spans)
 
     whole = [decision for decision in decisions if not is_question(decision)]

@@ -6,11 +6,12 @@
 __all__ = ['Span', 'is_span', 'read_span', 'is_accepted', 'listed_spans', 'holds_spans', 'span_columns']
 
 # %% ../../../nbs/api/data/formats/spans.ipynb #5babbdd8
+import re
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from .table import Table, structured
+from .table import Table, cell_text, structured
 
 # %% ../../../nbs/api/data/formats/spans.ipynb #4225fae8
 _STARTS = ("start", "start_offset", "start_char", "begin")
@@ -32,11 +33,17 @@ def _first(item: dict[str, Any], names: tuple[str, ...]) -> Any:
     return next((item[name] for name in names if name in item), None)
 
 
+def _offset(value: Any) -> int | None:
+    "A table with gaps turns whole numbers into floats, and a script may quote them."
+    digits = cell_text(value).removesuffix(".0")
+    return int(digits) if re.fullmatch(r"-?\d{1,18}", digits) else None
+
+
 def is_span(item: Any) -> bool:
     "Whether `item` is meant for one."
     if isinstance(item, dict):
         return any(name in item for name in _STARTS)
-    return isinstance(item, list | tuple) and len(item) >= 3 and all(isinstance(end, int) for end in item[:2])
+    return isinstance(item, list | tuple) and len(item) >= 3 and all(isinstance(end, int | float) for end in item[:2])
 
 
 def read_span(item: Any) -> Span | None:
@@ -49,7 +56,8 @@ def read_span(item: Any) -> Span | None:
         start, end, label, copy = item[0], item[1], item[2], None
     if isinstance(label, list) and len(label) == 1:
         label = label[0]
-    if not (isinstance(start, int) and isinstance(end, int) and isinstance(label, str | int)):
+    start, end = _offset(start), _offset(end)
+    if start is None or end is None or not isinstance(label, str | int):
         return None
     return Span(start, end, str(label), copy if isinstance(copy, str) else "")
 
