@@ -264,6 +264,11 @@ def test_every_scheme_gives_the_same_entities(tags):
     assert entities(qr.load_task(tagged(tags=tags))) == [("Ann Marie Lee:PER", "Ed:PER")] * 20
 
 
+def test_a_few_different_rows_of_tags_are_no_classes():
+    rows = [(text, ["B-PER O B-LOC O O O", "B-PER O O O O O"][at % 2]) for at, text in enumerate(TEXTS)]
+    assert entities(qr.load_task(pd.DataFrame(rows, columns=["text", "label"]))) == [("Anna:PER",)] * 20 + [BOTH] * 20
+
+
 @pytest.mark.parametrize("tag", ["X-PER", "BPER", "BB-PER"])
 def test_an_unknown_prefix_is_refused(tag):
     with pytest.raises(qr.InputError, match=f"row 1: the tag '{tag}' has no known prefix"):

@@ -7,6 +7,7 @@ __all__ = ['read_task', 'task_for', 'load_task', 'register_task']
 
 # %% ../../nbs/api/objectives/reading.ipynb #30e31f41
 import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,7 @@ from ..config.values import is_named
 from ..data.assembly import LABEL_KINDS, assemble
 from ..data.catalog import TASKS, NamedTask, task_name
 from ..data.columns import has_label_column
+from ..data.formats.schemes import has_positions
 from ..data.formats.table import Caveat, Table
 from ..data.multilabel import SeveralLabels
 from ..data.raw import RawTask
@@ -43,6 +45,12 @@ def _recognizing(table: Table, yielding: bool) -> list[str]:
     return [
         name for name, kind in _objectives().items() if kind.yields_to_labels == yielding and kind.recognizes(table)
     ]
+
+
+def _are_tag_sequences(classes: list[str]) -> bool:
+    "Sentences made from a few templates have so few different rows of tags that those could pass for classes."
+    tags = [tag for name in classes for tag in name.split()]
+    return len(tags) > len(classes) and "O" in tags and has_positions(Counter(tags))
 
 
 def read_task(raw: RawTask) -> Task:
@@ -68,6 +76,8 @@ def read_task(raw: RawTask) -> Task:
                 f"{first.source} could be a task for {listing(names)}. Choose with objective=...."
             ) from None
         return _read_as(names[0], raw)
+    if _are_tag_sequences(task.labels):
+        return _read_as("tagging", raw)
     others = _recognizing(first, True) if first.nested or first.first_of("query", "question") else []
     notes = [
         Caveat(f"{first.source} was read for {task.objective}, and could be for objective={name!r} too.")

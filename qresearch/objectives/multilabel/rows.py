@@ -161,8 +161,8 @@ def _labelled_rows(raw: RawTask, first: Table, texts: Columns, names: list[str],
     declared = first.class_names.get(names[0]) or names
     marks = marks_among_labels(set[str]().union(*spelt.values()), declared, raw.asked.exact_labels)
     if marks:
-        note = f"{listing(sorted(marks))} was taken for the mark of a missing label."
-        notes.append(Caveat(f"{note} If it is a label, give exact_labels=True."))
+        note = f"These were taken for marks of a missing label: {listing(sorted(marks))}."
+        notes.append(Caveat(f"{note} If they are labels, give exact_labels=True."))
     rows = dict[str, Rows]()
     for split, parts in labelled.items():
         if not spelt[split] - marks:
