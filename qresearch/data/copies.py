@@ -26,7 +26,7 @@ _PUNCTUATION = r"[\pP\pZ\p{Cc}\p{Cf}[:punct:]\x{FE00}-\x{FE0F}]+"
 # Without spaces, a word starts at each kana or Han character, and at each leading vowel of Thai and Lao.
 _WORD_START = re.compile("(?=[\u3040-\u30ff\u3400-\u9fff\u0e40-\u0e44\u0ec0-\u0ec4])")
 _OPERATOR = re.compile(r"[-+*/^<>=](?:(?<=\d.)|(?<=\d .))(?= ?\d)")
-_CHARACTERS_AT_ONCE = 1_000_000
+_CHARACTERS_AT_ONCE = 2_000_000
 
 
 def hashed(texts: Sequence[str] | np.ndarray) -> np.ndarray:
@@ -34,8 +34,6 @@ def hashed(texts: Sequence[str] | np.ndarray) -> np.ndarray:
 
 
 def _folded(text: str) -> str:
-    if text.isascii():
-        return text.lower()
     return _WORD_START.sub(" ", unicodedata.normalize("NFKC", text).casefold())
 
 
@@ -51,7 +49,8 @@ class Words:
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Words":
-        split = pc.utf8_split_whitespace(pa.array(map(_folded, texts), pa.string()))
+        folded = pa.array([text if text.isascii() else _folded(text) for text in texts], pa.string())
+        split = pc.ascii_split_whitespace(pc.ascii_lower(folded))
         typed = split.flatten().dictionary_encode()
         vocabulary = pc.replace_substring_regex(typed.dictionary, _PUNCTUATION, "")
         ids, owners = typed.indices.to_numpy(), pc.list_parent_indices(split).to_numpy()
@@ -154,7 +153,9 @@ def linked(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _row_sums(shingles: sparse.csr_array, values: np.ndarray) -> np.ndarray:
     "`values` has a number for each shingle."
-    return sparse.csr_array((values, shingles.indices, shingles.indptr), shingles.shape).sum(axis=1)
+    sums, filled = np.zeros(shingles.shape[0], values.dtype), np.diff(shingles.indptr) > 0
+    sums[filled] = np.add.reduceat(values, shingles.indptr[:-1][filled], dtype=values.dtype)
+    return sums
 
 
 def families_of(shingles: sparse.csr_array) -> np.ndarray:
@@ -165,8 +166,9 @@ def families_of(shingles: sparse.csr_array) -> np.ndarray:
     if not len(wordy):
         return families
     signatures = _signatures(shingles[wordy])
+    by_column = np.asfortranarray(signatures)
     for band in _BANDS:
-        pairs = _neighbours(signatures, band)
+        pairs = _neighbours(by_column, band)
         pairs = pairs[families[wordy[pairs[:, 0]]] != families[wordy[pairs[:, 1]]]]
         agreement = (signatures[pairs[:, 0]] == signatures[pairs[:, 1]]).sum(axis=1)
         pairs = wordy[pairs[agreement >= _MIN_AGREEMENT]]
@@ -197,7 +199,7 @@ def _is_template(families: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 def _without_common(shingles: sparse.csr_array, families: np.ndarray) -> sparse.csr_array:
     family = np.repeat(families.astype(np.int64), np.diff(shingles.indptr))
-    use = pd.factorize(family * _COLUMNS + shingles.indices)[0]
+    use = pa.array(family * _COLUMNS + shingles.indices).dictionary_encode().indices.to_numpy()
     rest = shingles.copy()
     rest.data = np.bincount(use)[use] <= np.maximum(_FEW, _COMMON * np.bincount(families))[family]
     rest.eliminate_zeros()
@@ -232,9 +234,8 @@ def _read(texts: list[str]) -> tuple[np.ndarray, sparse.csr_array]:
 
 def find_copies(rows: Sequence[tuple[str, ...]], classes: np.ndarray) -> Copies:
     "`classes` has an id for each row, which is 0 for all where the task has none."
-    rows = [row or ("",) for row in rows]
-    counts = np.array([len(row) for row in rows])
-    spellings, shingles = _read(list(chain.from_iterable(rows)))
+    counts = np.maximum(np.fromiter(map(len, rows), int), 1)
+    spellings, shingles = _read([text for row in rows for text in row or ("",)])
 
     def row_keys(numbers: np.ndarray) -> np.ndarray:
         "From a number for each spelling. A sum does not depend on the order of a row's texts."
