@@ -3,9 +3,10 @@
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from conftest import ROOT
-from helpers import TEXTS, counting_steps
+from helpers import TEXTS, counting_steps, write_lines
 
 import qresearch as qr
 
@@ -54,3 +55,37 @@ def test_overwriting_keeps_the_users_files(quick, stored):
     assert [file.name for file in Path("run/sparse").iterdir()] == ["x.json"]
     assert not Path("run/predictions/sparse.jsonl").exists() and not Path("run/int8").exists()
     assert len(qr.load(run).predict(TEXTS)) == len(TEXTS)
+
+
+def tickets(*classes, rows=60):
+    words = {"billing": "good", "bug": "bad", "delivery": "the", "refund": "was"}
+    return pd.DataFrame(
+        [{"text": f"{words[name]} {at} {words[name]}", "label": name} for name in classes for at in range(rows)]
+    )
+
+
+@pytest.mark.parametrize("more", [{}, {"method": "lora"}, {"method": "qlora"}, {"objective": "multilabel"}])
+def test_training_further_keeps_a_class_that_the_new_data_lacks(quick, more):
+    call = quick | {"epochs": 8, "objective": more.get("objective")}
+    first = qr.run(**call | {"task": tickets("billing", "bug", "delivery")}, out="first")
+    month = {"task": tickets("billing", "bug", "refund"), "model": first.path, "lr": 3e-4, "epochs": 2}
+    second = qr.run(**call | month | more | {"quantize": "int8"}, out="second")
+    texts, expected = ["good 7 good", "bad 7 bad", "the 7 the", "was 7 was"], ["billing", "bug", "delivery", "refund"]
+    for variant in second.result["variants"]:
+        tops = qr.load(second, variant).predict_details(texts, top_k=1)
+        assert [row["top"][0][0] for row in tops] == expected, variant
+    notes = " ".join(second.result["notes"])
+    assert "no row of 'delivery'" in notes and "'refund' are new" in notes and second.report().save().exists()
+
+
+def test_training_a_tagger_further_keeps_its_tags(jobs):
+    first = qr.run(**jobs["tagging"], out="first")
+    rows = [{"tokens": [str(at), "the", "good"], "tags": ["O", "O", "B-UP"]} for at in range(60)]
+    month = {"task": write_lines("month.jsonl", rows), "model": first.path, "lr": 1e-4, "epochs": 1}
+    second = qr.run(**jobs["tagging"] | month, out="second")
+    assert qr.load(second).predict([["7", "bad", "good"]]) == [["O", "B-DOWN", "B-UP"]]
+
+
+def test_another_task_gets_a_head_of_its_own(dense, quick):
+    run = qr.run(**quick | {"task": tickets("billing", "bug"), "model": dense.path, "max_steps": 1})
+    assert qr.load(run).labels == ["billing", "bug"]

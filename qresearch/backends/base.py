@@ -16,10 +16,10 @@ from torch import nn
 
 from ..config.errors import InputError
 from ..models.hardware import Hardware
-from ..models.networks import RULED_OUT
 from ..models.source import Source
 from ..models.tokens import Tokens
 from ..objectives.base import Objective
+from ..serving.spans import RULED_OUT
 
 # %% ../../nbs/api/backends/base.ipynb #1ca8dcf8
 class Backend(ABC):
@@ -70,9 +70,9 @@ LOOSE = 0.25  # For LLM.int8, which picks its outlier columns from the whole bat
 
 
 def probe_tokens(tokens: Tokens) -> Tokens:
-    "The longest row, the median one and the shortest."
-    order = np.argsort(-tokens.lengths, kind="stable")
-    return tokens.select(order[np.unique([0, len(order) // 2, len(order) - 1])])
+    "The longest sequence, the median one and the shortest."
+    order = np.argsort(-tokens.flat.lengths, kind="stable")
+    return tokens.flat.select(order[np.unique([0, len(order) // 2, len(order) - 1])])
 
 
 def stock_outputs(objective: Objective, model: nn.Module, tokens: Tokens) -> np.ndarray:

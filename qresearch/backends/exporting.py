@@ -7,62 +7,149 @@ __all__ = ['FILE_FORMATS', 'export']
 
 # %% ../../nbs/api/backends/exporting.ipynb #5a5a01a3
 import os
+import shutil
 from pathlib import Path
+
+import transformers
 
 from .c.export import export_c
 from .gguf.export import export_gguf
-from .onnx.standalone import write_script
+from .onnx.standalone import at_least, write_script
 from .predictor import Predictor, folder_of_variant, naming_files
-from ..config.errors import refuse
-from ..config.files import DESCRIPTION, atomic_write, holds_graph, is_occupied, read_json, remove, write_json
-from ..config.messages import say
-from ..models.adapters import base_of
-from ..models.compact import expand_folder
+from ..config.checksums import CARD, own_files, sealed_write
+from ..config.errors import InputError
+from qresearch.config.files import (
+    DESCRIPTION,
+    FORMAT,
+    holds_graph,
+    is_occupied,
+    read_json,
+    read_stored,
+    write_json,
+    write_text,
+)
+from ..config.parameters import without_folders
+from ..config.values import SWITCH
+from ..models.adapters import MASKS, base_of
+from ..models.compact import expand_weights
+from ..models.loading import load_tokenizer
 from ..models.source import Source, find_model
+from ..objectives.table import objective_of
+from ..report.card import model_card
+from ..serving.damage import CHECKSUMS
+
+# %% ../../nbs/api/backends/exporting.ipynb #e7bdaef7
+def _check_exportable(source: Source, folder: Path) -> None:
+    if (folder / MASKS).is_file():
+        if (folder.parent / "sparse").is_dir():
+            advice = "Export the variant 'sparse', which is the same model with the adapter merged."
+        else:
+            advice = "Repeat the run with merge=True, and export its merged variant, 'sparse'."
+        raise InputError(f"The adapter in {folder} is pruned, and peft would ignore its masks. {advice}")
+    if getattr(source.config, "kept_heads", None) and not source.only_predicts:
+        raise InputError(
+            f"A stock config cannot say that {folder} has lost attention heads. Open it with qr.load, export int8, or "
+            "prune with structures=['layers', 'neurons']."
+        )
+
+
+def _check_target(target: Path, folder: Path, overwrite: bool) -> None:
+    if target.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{target} lies inside the variant. Choose another folder.")
+    if target.resolve() == Path.cwd():
+        raise InputError("out cannot be the working folder. Name a new one.")
+    if not is_occupied(target):
+        return
+    if not (target / DESCRIPTION).is_file() or (target.resolve().parent / "run.json").exists():
+        raise InputError(f"{target} is not empty, and holds no exported model to replace. Choose another folder.")
+    if not overwrite:
+        raise InputError(f"{target} is not empty. Choose another folder, or replace its model with overwrite=True.")
 
 # %% ../../nbs/api/backends/exporting.ipynb #70ae896a
+def _copy_model(folder: Path, draft: Path) -> None:
+    "Of another tool's folder, the files at its top are taken. No card is copied, since it may name the data."
+    files = own_files(folder) or [file for file in folder.iterdir() if file.is_file() and file.name[0] != "."]
+    for file in files:
+        if file.name in (CARD, CHECKSUMS, "training_args.bin"):
+            continue
+        copy = draft / file.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+        if file.name == DESCRIPTION:
+            write_json(copy, without_folders(read_json(copy)))
+    expand_weights(draft)
+
+
+def _include_base(source: Source, draft: Path, target: Path) -> dict:
+    "Returns how the description names the base."
+    base, origin = base_of(source), source.saved["base"]
+    if base.folder is None:
+        return origin
+    if not (draft / "base").is_dir():
+        _copy_model(base.folder, draft / "base")
+    settings = read_json(draft / "adapter_config.json") | {"base_model_name_or_path": f"{target.name}/base"}
+    write_json(draft / "adapter_config.json", settings)
+    return origin | {"name": "base", "relative": "base", "revision": None}
+
+
+def _stock_packages(source: Source) -> list[str] | None:
+    "What runs a checkpoint without qresearch; `None` if nothing does, as for a tiny architecture."
+    if not hasattr(transformers, type(source.skeleton()).__name__):
+        return None
+    packages = ["torch", at_least("transformers")]
+    if source.head == "embedder":
+        return None if source.is_adapter else [*packages, "sentence-transformers"]
+    if source.is_adapter:
+        packages.append(at_least("peft"))
+    if source.is_quantized:
+        packages += [at_least("bitsandbytes"), "accelerate"]
+    return packages
+
+
+def _write_description(source: Source, draft: Path, target: Path) -> None:
+    "All that decides the answers besides the weights, and a predict.py that follows it."
+    if source.is_graph:
+        write_script(draft, source.saved.get("objective"), source.head)
+    if source.only_predicts:
+        return
+    objective = objective_of(source, tokenizer := load_tokenizer(source))
+    about = without_folders(objective.about) | objective.for_serving(tokenizer)
+    if source.is_adapter:
+        about["base"] = _include_base(source, draft, target)
+    write_json(draft / DESCRIPTION, {"format": FORMAT} | about)
+    if not objective.graph_obstacle and (packages := _stock_packages(source)):
+        write_script(draft, about["objective"], source.head, packages)
+
+
+def _write_card(folder: Path, draft: Path) -> None:
+    "It is made anew from the run's result. Without one, only a card that came with checksums is known to be safe."
+    result = read_stored(folder.parent / "result.json") if (folder.parent / "run.json").is_file() else {}
+    if folder.name in result.get("variants", ()):
+        write_text(draft / CARD, model_card(result, folder.name, (draft / "predict.py").is_file()))
+    elif (folder / CHECKSUMS).is_file() and (folder / CARD).is_file():
+        shutil.copyfile(folder / CARD, draft / CARD)
+
+# %% ../../nbs/api/backends/exporting.ipynb #4701255c
 FILE_FORMATS = {".c": export_c, ".gguf": export_gguf}
 
 
-def _include_base(source: Source, draft: Path, target: Path) -> None:
-    if (base := base_of(source)).folder is None:
-        return
-    if not (draft / "base").is_dir():
-        expand_folder(base.folder, draft / "base")
-    settings = read_json(draft / "adapter_config.json") | {"base_model_name_or_path": str(target.resolve() / "base")}
-    write_json(draft / "adapter_config.json", settings)
-    if (draft / DESCRIPTION).is_file():
-        origin = source.saved["base"] | {"name": "base", "relative": "base", "revision": None}
-        write_json(draft / DESCRIPTION, source.saved | {"base": origin})
-
-
-def export(path: str | os.PathLike, out: str | os.PathLike, variant: str | None = None) -> Path:
-    """Write a run's variant to the new folder `out`, with its card: a stock checkpoint for `from_pretrained`, an
-    adapter for peft, or an ONNX folder with its `predict.py`. An `out` that ends in `.c` gets a tiny or static model as
-    C, with a header beside it. One that ends in `.gguf` gets a language model for llama.cpp, as the `variant` `f16`,
-    `q8_0` or `q4_0`."""
-    if write := FILE_FORMATS.get(Path(out).suffix):
-        return write(path, Path(out).expanduser(), variant)
-    folder, target = folder_of_variant(path, variant), Path(out).expanduser()
+def export(
+    path: str | os.PathLike, out: str | os.PathLike, variant: str | None = None, overwrite: bool = False
+) -> Path:
+    """Write a run's variant, or the winner of a `shrink` study, to the new folder `out`: a stock checkpoint, an adapter
+    for peft or an ONNX folder, with its card, `predict.py` and `requirements.txt`. An `out` that ends in `.c` gets a
+    tiny or static model as C, with a header beside it. One that ends in `.gguf` gets a language model for llama.cpp,
+    as the `variant` `f16`, `q8_0` or `q4_0`. `overwrite=True` replaces an earlier export."""
+    target, overwrite = Path(out).expanduser(), SWITCH.checked("overwrite", overwrite)
+    if write := FILE_FORMATS.get(target.suffix):
+        return write(path, target, variant, overwrite)
+    folder = folder_of_variant(path, variant)
     with naming_files(folder):
         source = Predictor(folder, device="cpu").source if holds_graph(folder) else find_model(str(folder))
-    whole = source.only_predicts or source.is_adapter
-    problems = {
-        f"A stock config cannot say that {folder} has lost attention heads. Open it with qr.load, export int8, or "
-        "prune with structures=['layers', 'neurons'].": getattr(source.config, "kept_heads", None) and not whole,
-        f"{target} is not empty. Choose another folder.": is_occupied(target),
-        f"{target} lies inside the variant. Choose another folder.": target.resolve().is_relative_to(folder.resolve()),
-        "out cannot be the working folder. Name a new one.": target.resolve() == Path.cwd(),
-    }
-    refuse(problems)
-    with atomic_write(target) as draft:
-        expand_folder(folder, draft)
-        if source.is_graph:
-            write_script(draft, source.saved.get("objective"), source.head)
-        elif source.is_adapter:
-            _include_base(source, draft, target)
-        elif not (source.is_gguf or "thresholds" in source.saved):  # A stock config has no place for those.
-            remove(draft / DESCRIPTION)
-    if (folder / "masks.safetensors").is_file():
-        say(f"The adapter keeps its zeros through masks, which peft ignores. Open {target} with qr.load.", warning=True)
+    _check_exportable(source, folder)
+    _check_target(target, folder, overwrite)
+    with sealed_write(target) as draft:
+        _copy_model(folder, draft)
+        _write_description(source, draft, target)
+        _write_card(folder, draft)
     return target

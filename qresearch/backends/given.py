@@ -46,4 +46,6 @@ def as_predictor(
     found.labels = found.objective.labels = found.source.labels or []
     if max_length is not None:
         found.objective.about = found.objective.about | {"max_length": checked_length(max_length, found.source)}
+    found.served = copy.copy(found.served)
+    found.served.about, found.served.labels = found.objective.about, found.labels
     return found, notes

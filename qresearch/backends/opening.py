@@ -15,6 +15,7 @@ import torch
 from .base import Backend
 from .gguf.backend import GgufBackend
 from .onnx.backend import OnnxBackend
+from .onnx.standalone import SERVING, serving_for
 from .pytorch import TorchBackend
 from ..config.errors import InputError
 from ..config.messages import quiet
@@ -22,14 +23,24 @@ from ..models.adapters import stored_bytes
 from ..models.hardware import detect_hardware
 from ..models.loading import check_problem_type, load_tokenizer
 from ..models.source import Source
-from ..objectives.table import objective_of
+from ..models.tokens import StockTokenizer
+from ..objectives.base import Objective
+from ..objectives.table import OBJECTIVES, objective_of
 
 # %% ../../nbs/api/backends/opening.ipynb #93cb83db
 BACKENDS: list[type[Backend]] = [TorchBackend, OnnxBackend, GgufBackend]
 
 
-def opened_parts(source: Source, packing: bool, device: str, tokenizer: Any, opened: Any) -> dict[str, Any]:
-    "The attributes of a `Predictor`."
+def _answers_itself(objective: Objective) -> bool:
+    "Whether no class of `serving` knows its answers, as for one that a user registered."
+    name = objective.about["objective"]
+    if name in SERVING and name not in OBJECTIVES.code:
+        return False
+    return objective.head == "classifier" or type(objective).answers is not Objective.answers
+
+
+def opened_parts(source: Source, packing: bool, device: str, tokenizer: Any, served: Any) -> dict[str, Any]:
+    "The attributes of a `Predictor`. An ONNX folder is `served` already."
     if not source.has_head and not source.wanted and source.sentence_settings():
         source = source.with_head("embedder")
     if not source.has_head:
@@ -39,9 +50,13 @@ def opened_parts(source: Source, packing: bool, device: str, tokenizer: Any, ope
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
         objective = objective_of(source, tokenizer)
         check_problem_type(source, objective.problem_type)
-        backend = next(kind for kind in BACKENDS if kind.holds(source))(placed, objective, hardware, packing, opened)
+        kind = next(kind for kind in BACKENDS if kind.holds(source))
+        backend = kind(placed, objective, hardware, packing, served and served.runner)
+    serving = serving_for(objective.about["objective"], objective.head)
+    served = served or serving.model(objective.about, source.labels or [], StockTokenizer(tokenizer), backend.network)
     found = {"source": source, "labels": source.labels or [], "tokenizer": tokenizer, "objective": objective}
     found |= {"backend": backend, "model": backend.model, "network": backend.network, "device": backend.device}
+    found |= {"served": served, "_serving": serving, "_answers_itself": _answers_itself(objective)}
     return found | {"_threads": hardware.threads}
 
 

@@ -25,16 +25,26 @@ from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from .decoding import checked_decoding
-from .onnx.standalone import SERVING
+from .onnx.standalone import SERVING, Serving
 from ..config.checksums import check_intact
 from ..config.errors import InputError, cause, listing, refuse, suggestion
-from ..config.files import DESCRIPTION, GGUF, GRAPH, holds_graph, read_stored, variant_folder, weight_files
+from qresearch.config.files import (
+    DESCRIPTION,
+    GGUF,
+    GRAPH,
+    holds_graph,
+    read_stored,
+    variant_folder,
+    weight_files,
+    winner_of,
+)
 from ..config.messages import quiet
 from ..config.values import choice
 from ..data.inputs import checked_inputs
 from ..serving.classes import Classifier, ranked_labels
 from ..serving.language import Decoding, Writer
-from ..serving.model import start_session
+from ..serving.model import Model, start_session
+from ..serving.vectors import Encoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -99,7 +109,10 @@ class Predictor:
     model: Any
     labels: list[str]
     device: str
+    served: Model
+    _serving: Serving
     _threads: int
+    _answers_itself = False
 
     def __init__(
         self,
@@ -109,18 +122,17 @@ class Predictor:
         tokenizer: Any = None,
         trust_remote_code: bool = False,
     ) -> None:
-        self._turn, self._served = threading.RLock(), None
+        self._turn, self._is_graph = threading.RLock(), False
         self._given = source, packing, device, tokenizer, trust_remote_code
         self._folder = folder = source if isinstance(source, Path) else source.folder
-        self._about = read_stored(folder / DESCRIPTION) if folder else {}
-        serving = SERVING.get(self._about.get("objective", ""))
+        serving = SERVING.get(read_stored(folder / DESCRIPTION).get("objective", "")) if folder else None
         if folder and serving and holds_graph(folder) and (folder / "tokenizer.json").is_file():
             check_intact(folder)
-            self._served = served = serving.model(folder.absolute(), _default_threads())
+            self._is_graph, self._serving = True, serving
+            self.served = serving.model.from_graph(folder.absolute(), _default_threads())
             self._given = (folder.absolute() if source is folder else source, *self._given[1:])
-            names = served.labels if served.has_labels else []
-            self.model, self.labels, self.device = served.runner.session, names if len(names) > 1 else [], "cpu"
-        if not (self._served and isinstance(source, Path)):
+            self.model, self.labels, self.device = self.served.runner.session, self.served.labels, "cpu"
+        if not (self._is_graph and isinstance(source, Path)):
             self._open()
 
     def _open(self) -> None:
@@ -129,7 +141,7 @@ class Predictor:
 
         source, packing, device, tokenizer, trusted = self._given
         source = find_model(str(source), trusted) if isinstance(source, Path) else source
-        vars(self).update(opened_parts(source, packing, device, tokenizer, self._served and self._served.runner))
+        vars(self).update(opened_parts(source, packing, device, tokenizer, self._is_graph and self.served))
 
     def __getattr__(self, name: str) -> Any:
         if name not in _IN_FULL:
@@ -146,13 +158,15 @@ class Predictor:
         return found
 
     def __getstate__(self) -> dict[str, Any]:
-        left = ("_turn", "model", "backend", "network") if self._served else ("_turn",)  # A session cannot be pickled.
+        left = (
+            ("_turn", "model", "backend", "network") if self._is_graph else ("_turn",)
+        )  # A session cannot be pickled.
         return {name: value for name, value in vars(self).items() if name not in left}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _turn=threading.RLock())
-        if self._served:
-            self.model = self._served.runner.session
+        if self._is_graph:
+            self.model = self.served.runner.session
 
     @contextmanager
     def answering(self) -> Iterator[None]:
@@ -165,13 +179,14 @@ class Predictor:
             yield
 
     def _serve(self, method: str, inputs: Any, *more: Any) -> Any:
-        "`None` if that takes the model in full."
-        if not hasattr(self._served, method):
+        "`None` if that takes the objective, as a whole conversation does."
+        if self._answers_itself or not hasattr(self.served, method):
             return None
-        if (rows := SERVING[self._about["objective"]].inputs(inputs, self._about)) is None:
+        if (rows := self._serving.inputs(inputs, self.served.about)) is None:
             return None
         try:
-            return getattr(self._served, method)(rows, *more)
+            with nullcontext() if self._is_graph else self.answering():
+                return getattr(self.served, method)(rows, *more)
         except ValueError as error:
             raise InputError(str(error)) from None
 
@@ -185,18 +200,19 @@ class Predictor:
     def encode(self, texts: Any, kind: str = "query") -> np.ndarray:
         """An embedder's vectors, as `[texts, width]`. `kind` is `query` or `document`, which may have different
         prompts. `texts` may be an iterator, and is read a part at a time."""
+        if not isinstance(self.served, Encoder):
+            objective = self.served.about["objective"]
+            raise InputError(f"encode and kind are for an embedder, and this model is for {objective}.")
         kind, parts = choice("query", "document").checked("kind", kind), list[np.ndarray]()
         rest = texts if isinstance(texts, Iterator) else iter(checked_inputs(texts, False))
         while (part := list(islice(rest, 4096))) or not parts:
-            if (found := self._serve("encode", part, kind)) is None:
-                with self.answering():
-                    found = self.objective.embed(self.network, self.tokenizer, part, kind)
-            parts.append(found)
+            with nullcontext() if self._is_graph else self.answering():
+                parts.append(self.served.encode(checked_inputs(part, False), kind))
         return np.concatenate(parts)
 
     def write(self, inputs: Any, decoding: Decoding) -> list[dict[str, Any]]:
         "`predict_details`, for a model that writes text."
-        if isinstance(self._served, Writer) and (found := self._serve("answers", inputs, decoding)) is not None:
+        if isinstance(self.served, Writer) and (found := self._serve("answers", inputs, decoding)) is not None:
             return found
         with self.answering():
             return self.objective.write(self.network, self.tokenizer, inputs, decoding)
@@ -217,7 +233,7 @@ class Predictor:
                 return self.objective.answers(self.network, self.tokenizer, inputs)
         if isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 1:
             raise InputError(f"top_k must be a whole number, 1 or more, but is {top_k!r:.80}.")
-        if isinstance(self._served, Classifier):
+        if isinstance(self.served, Classifier) and not self._answers_itself:
             ranked = ranked_labels(self.outputs(inputs), self.labels, int(top_k))
             return [{"prediction": top[0][0], "probability": top[0][1], "top": top} for top in ranked]
         self.objective.top_answers(np.zeros((0, 1)), 1)  # Refused, if there are no classes.
@@ -243,13 +259,19 @@ class Predictor:
         return import_module("qresearch.sparsity.census").count_weights(self.backend.weights(), embeddings)
 
     def __repr__(self) -> str:
-        kind = listing(self.labels, 8) or (self._about if self._served else self.objective.about)["objective"]
+        kind = listing(self.labels, 8) or self.served.about["objective"]
         return f"Predictor({self._folder or self.source.location}: {kind})"
 
 # %% ../../nbs/api/backends/predictor.ipynb #0dc57430
 def folder_of_variant(path: str | os.PathLike, variant: str | None) -> Path:
-    "The folder of a run's `variant`. `path` may also be a variant's own folder."
+    "The folder of a run's `variant`. `path` may also be a variant's own folder, or a study that has a winner."
     folder = Path(path).expanduser()
+    if (folder / "study.json").is_file():
+        folder, winner = winner_of(folder)
+        variant = variant or winner
+    elif variant is None and (folder.parent / "study.json").is_file():
+        best = read_stored(folder.parent / "study.json").get("winner")
+        variant = best["variant"] if best and best.get("run") == folder.name else None
     if (folder / "result.json").is_file():
         variants = read_stored(folder / "result.json")["variants"]
         if variant is not None and variant not in variants:
@@ -270,8 +292,8 @@ def folder_of_variant(path: str | os.PathLike, variant: str | None) -> Path:
 def load(
     path: str | os.PathLike, variant: str | None = None, trust_remote_code: bool = False, device: str = "auto"
 ) -> Predictor:
-    """A run's `variant`. Without one, `sparse` if there is one, else `dense`, else `adapter`. `device` is `auto`,
-    `cpu`, `cuda`, `cuda:1` or `mps`."""
+    """A run's `variant`, or the winner of a `shrink` study. A run's default is `sparse` if there is one, else `dense`,
+    else `adapter`. `device` is `auto`, `cpu`, `cuda`, `cuda:1` or `mps`."""
     folder = folder_of_variant(path, variant)
     if device not in ("auto", "cpu") and (holds_graph(folder) or (folder / GGUF).is_file()):
         import_module("qresearch.models.hardware").detect_hardware(device)

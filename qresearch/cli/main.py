@@ -103,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("paths", nargs="+", metavar="run", help="The runs' folders, or a folder of runs")
     compare.add_argument("--out", help="The folder for the tables and the report")
     predict = command("predict", "Add a run's predictions to the rows of a file")
-    predict.add_argument("run", help="The run's folder")
+    predict.add_argument("run", help="The folder of a run or an exported model, or of a shrink study")
     predict.add_argument("file", help="The rows to label; - for standard input")
     predict.add_argument("--out", help="The file to write, in the format of its ending; default: standard output")
     predict.add_argument("--format", choices=("csv", "tsv", "json", "jsonl"), help="Of standard output; default: csv")
@@ -129,10 +129,11 @@ def _parser() -> argparse.ArgumentParser:
                 *_spellings(name), metavar="X", help=meaning, action="append" if name == "stop" else "store"
             )
     export = command("export", "Write a variant as a folder that can be moved, or as C or GGUF; print its path")
-    export.add_argument("path", metavar="run", help="The run's folder")
+    export.add_argument("path", metavar="run", help="The folder of a run, or of a shrink study for its winner")
     export.add_argument("out", nargs="?", help="The new folder, or a file such as model.c or model.gguf")
     export.add_argument("--out", help="The same, as a flag")
     export.add_argument("--variant", help="Default: sparse if there is one, else dense. For GGUF: f16, q8_0 or q4_0")
+    export.add_argument("--overwrite", action="store_true", help="Replace an earlier export")
     outliers = command(
         "outliers", "Find the outlier dimensions of finished runs, or of new ones; print the report's path"
     )

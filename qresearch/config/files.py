@@ -6,7 +6,7 @@
 __all__ = ['Result', 'FORMAT', 'RUN_FOLDERS', 'DESCRIPTION', 'GRAPH', 'GGUF', 'DiskFullError', 'explaining_full_disk', 'remove',
            'draft_of', 'put_in_place', 'atomic_write', 'is_occupied', 'write_text', 'write_json', 'read_json',
            'read_lines', 'digest', 'shown', 'check_format', 'read_stored', 'weight_files', 'holds_graph',
-           'variant_folder', 'content_hash']
+           'variant_folder', 'winner_of', 'content_hash']
 
 # %% ../../nbs/api/config/files.ipynb #8543febd
 import hashlib
@@ -162,6 +162,23 @@ def variant_folder(run: Path, variant: str | None = None) -> Path:
             "Repeat the run's command to make it again."
         )
     return run / name
+
+
+def winner_of(study: Path) -> tuple[Path, str]:
+    "The run and the variant that won the study in this folder."
+    stored = read_stored(study / "study.json")
+    if stored["kind"] != "shrink":
+        raise InputError(
+            f"{study} holds a {stored['kind']}, and only shrink has a winning model. Give the folder of one run."
+        )
+    if "winner" not in stored:
+        raise InputError(f"The study in {study} is unfinished, so it has no winner yet. Repeat its command.")
+    if stored["winner"] is None:
+        raise InputError(
+            f"The study in {study} has no winner, since no model met its budget. Shrink with a wider budget, or give "
+            "one of the runs in its table, and a variant."
+        )
+    return study / stored["winner"]["run"], stored["winner"]["variant"]
 
 
 def content_hash(files: list[Path]) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'LATEST_DEFAULTS', 'PARAMETERS', 'DATA_PARAMETERS', 'PRUNING', 'QUANTIZING', 'MEASURING', 'BARE',
            'Parameters', 'DataParameters', 'TrainingParameters', 'PruningParameters', 'QuantizingParameters',
-           'MeasuringParameters', 'Config', 'reset', 'changed_values', 'check_names', 'parse_value',
+           'MeasuringParameters', 'Config', 'reset', 'changed_values', 'without_folders', 'check_names', 'parse_value',
            'notebook_parameters', 'takes_parameters']
 
 # %% ../../nbs/api/config/parameters.ipynb #4b012d43
@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
+from pathlib import PureWindowsPath
 from typing import Any, Self
 
 from .errors import InputError, suggestion
@@ -83,7 +84,7 @@ class DataParameters(Parameters):
     exact_labels: bool = _parameter(False, SWITCH, "Every spelling of a label is a class, as it was typed")
     missing_label: str | None = _parameter(None, TEXT, "A label that means none, such as -1; its rows are left out")
     unannotated: str | None = _parameter(
-        None, choice("skip", "negative"), "For tagging: texts with no annotation are left out, or have no entity"
+        None, choice("skip", "negative"), "Of tagging and multi-label: unmarked texts are skipped, or negatives"
     )
     split_by: str | None = _parameter(None, TEXT, "A column whose rows stay in one split if they share its value")
     split_by_time: str | None = _parameter(None, TEXT, "A column of dates; the latest rows are the test set")
@@ -124,7 +125,10 @@ class TrainingParameters(Parameters):
     head_lr_factor: float | None = _parameter(None, POSITIVE, "The head's learning rate, as a multiple of lr")
     batch_size: int | None = _parameter(None, _COUNT, "Rows in a training batch")
     accumulate: int = _parameter(1, _COUNT, "Batches in an optimizer step")
-    max_length: int | None = _parameter(None, whole_number(4), "Tokens kept of each row")
+    max_length: int | None = _parameter(None, whole_number(4), "The most tokens that the model reads at once")
+    long_texts: str = _parameter(
+        "windows", choice("windows", "truncate"), "A text beyond max_length is read whole in windows, or truncated"
+    )
     seed: int = _parameter(0, whole_number(0), "Seeds the head, the order of rows, dropout and limit")
     weight_decay: float = _parameter(0.01, NOT_NEGATIVE, "AdamW's weight decay")
     warmup: float = _parameter(0.1, NOT_NEGATIVE, "Warm-up: a share of the steps if below 1, else a count")
@@ -292,6 +296,20 @@ def changed_values(config: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in config.items() if value != defaults.get(name)}
 
 # %% ../../nbs/api/config/parameters.ipynb #4faa8ccf
+_PLACES = ("task", "data", "model", "teacher", "baseline", "unlabelled", "chat_template", "graph_embeddings", "out")
+
+
+def without_folders(values: dict[str, Any]) -> dict[str, Any]:
+    "`values`, with only the last part of whatever may be a path. For files that leave this machine."
+
+    def last_part(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [last_part(item) for item in value]
+        return PureWindowsPath(value).name if isinstance(value, str) else value  # It splits at both kinds of slash.
+
+    return {name: last_part(value) if name in _PLACES else value for name, value in values.items()}
+
+
 def check_names(names: Iterable[str], known: Iterable[str]) -> None:
     "Refuse the first of `names` that is not `known`."
     allowed = list(known)

@@ -20,11 +20,13 @@ from .tokens import Tokens
 # %% ../../nbs/api/models/features.ipynb #e37649e9
 @torch.no_grad()
 def in_batches(network: Network, tokens: Tokens, read: Callable[[dict[str, Tensor]], Tensor]) -> np.ndarray:
-    batches, was_training = tokens.sorted_batches(2048 if network.device.type == "cpu" else 16384), network.training
+    "A row of several windows gets the mean of what is read for them."
+    sequences, was_training = tokens.flat, network.training
+    batches = sequences.sorted_batches(2048 if network.device.type == "cpu" else 16384)
     with network.eval().running():
-        found = [read(tokens.batch(rows, network.device)).float().cpu() for rows in batches]
+        found = [read(sequences.batch(rows, network.device)).float().cpu() for rows in batches]
     network.train(was_training)
-    return torch.cat(found).numpy()[np.argsort(np.concatenate(batches))]
+    return tokens.pooled(torch.cat(found).numpy()[np.argsort(np.concatenate(batches))], "mean")
 
 
 def mean_features(model: nn.Module, tokens: Tokens, matmul: str = "default") -> np.ndarray:

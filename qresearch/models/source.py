@@ -32,6 +32,7 @@ from qresearch.config.files import (
     read_stored,
     variant_folder,
     weight_files,
+    winner_of,
 )
 from ..config.hub import hub_or_cache
 from .architectures import ARCHITECTURES, first_position
@@ -215,7 +216,9 @@ class Source:
 
 # %% ../../nbs/api/models/source.ipynb #2c3cd8ec
 def _model_folder(folder: Path) -> Path:
-    if (folder / "result.json").is_file():
+    if (folder / "study.json").is_file():
+        folder = variant_folder(*winner_of(folder))
+    elif (folder / "result.json").is_file():
         folder = variant_folder(folder)
     elif (folder / "run.json").is_file():
         raise InputError(f"The run in {folder} is unfinished. Repeat its command to finish it.")

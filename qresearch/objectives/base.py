@@ -33,9 +33,10 @@ from ..data.task import Task, inputs_of, labels_of
 from ..models.loading import require_head, require_labels
 from ..models.networks import Network, network_for
 from ..models.source import Source
-from ..models.tokens import Tokens, cached_tokens, tokenize
+from ..models.tokens import StockTokenizer, Tokens, cached_tokens, tokenize
 from .linear import Linear
 from .metrics import LOSSES, class_scores, is_loss, registered_metrics
+from ..serving.classes import Scorer
 from ..serving.language import Decoding
 
 # %% ../../nbs/api/objectives/base.ipynb #1c7b32c1
@@ -138,6 +139,7 @@ class Objective(ABC):
     scores_each_sequence: ClassVar[bool] = True  # If not, its `outputs` are not the network's.
     lr_factor: ClassVar[float] = 1.0  # Of the usual learning rate.
     settled: ClassVar[tuple[str, ...]] = ()  # What `settle` chooses, by its keys in `about`.
+    window_pooling: ClassVar[str] = "mean"  # The rule of `serving.windows` for a long text's one answer.
     change_rule: ClassVar[str] = ""  # When an answer counts as changed, if not whenever it differs.
 
     def __init__(self, labels: list[str], about: dict[str, Any] | None = None) -> None:
@@ -194,6 +196,15 @@ class Objective(ABC):
         "The teacher's output for each of ours."
         return require_head(teacher, self.labels, "teacher", self.problem_type)[: len(self.labels)] or slice(None)
 
+    def keep_labels(self, names: list[str], source: Source) -> None:
+        "The model of `source` has these labels, and the task has not. Their outputs come last, and get no loss."
+        self.spare_labels = names
+
+    @property
+    def head_labels(self) -> list[str]:
+        "Those of the model that is trained."
+        return [*self.labels, *self.spare_labels]
+
     def matched_to(self, labels: list[str], source: Source) -> Self:
         "This objective of a finished model, with its outputs in the order of a task's `labels`."
         matched = copy.copy(self)
@@ -202,14 +213,28 @@ class Objective(ABC):
             matched.spare_labels = [name for index in matched.order[len(labels) :] for name in self.labels[index:][:1]]
         return matched
 
+    def tokens(self, tokenizer: PreTrainedTokenizerBase, inputs: list, cached: bool = False) -> Tokens:
+        "Texts or pairs, as a classifier's head reads them."
+        reading = self.about["max_length"], self.about.get("windows"), self.about.get("skipped_id")
+        return (cached_tokens if cached else tokenize)(tokenizer, inputs, *reading)
+
     def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
         "Tokens for `training` may be cached, and may leave out rows that teach nothing."
-        tokens = (cached_tokens if training else tokenize)(tokenizer, inputs_of(rows), self.about["max_length"])
-        return Examples(tokens.without_trailing(self.about.get("skipped_id")), labels := labels_of(rows), labels)
+        labels = labels_of(rows)
+        return Examples(self.tokens(tokenizer, inputs_of(rows), training), labels, labels)
 
     def outputs(self, network: Any, examples: Examples) -> np.ndarray:
         "What `score` and `decode` take: an item for each of the `truths`. `network` may also be a saved graph's."
         return network.outputs(examples.tokens)[:, self.order]
+
+    @property
+    def scores_answers(self) -> bool:
+        "Whether `answer_rows` can score it. An objective that encodes rows in its own way has to say."
+        return type(self).encode is Objective.encode and type(self).outputs is Objective.outputs
+
+    def answer_rows(self, model: Any, rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        "The `outputs` and the truths of `rows`, from the `serving` model that users predict with."
+        return model.outputs(inputs_of(rows))[:, self.order], labels_of(rows)
 
     def outputs_before(self, examples: Examples, of_the_start: Callable[[], np.ndarray | None]) -> np.ndarray | None:
         "The outputs of what `before` names."
@@ -244,11 +269,11 @@ class Objective(ABC):
                 f"outputs gives a classifier's logits, and this model is for {self.about['objective']}. Use "
                 "predict_details."
             )
-        tokens = tokenize(tokenizer, self.texts(tokenizer, inputs), self.about["max_length"])
-        return network.outputs(tokens.without_trailing(self.about.get("skipped_id")))
+        scorer = Scorer(self.about, self.labels, StockTokenizer(tokenizer), network)
+        return scorer.outputs(self.texts(tokenizer, inputs))
 
     def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
-        "For each of a user's `inputs`, its `prediction` and anything else that is worth knowing."
+        "For each of a user's `inputs`, its `prediction` and its details, unless a class of `serving` gives those."
         return self.decode(self.logits(network, tokenizer, inputs))
 
     def write(
@@ -259,9 +284,6 @@ class Objective(ABC):
             "temperature, top_p, max_new_tokens, stop and seed are for a model that writes text, and this one is for "
             f"{self.about['objective']}. Leave them out."
         )
-
-    def embed(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any, kind: str) -> np.ndarray:
-        raise InputError(f"encode and kind are for an embedder, and this model is for {self.about['objective']}.")
 
     def top_answers(self, outputs: np.ndarray, count: int) -> list[list[tuple[str, float]]]:
         "For each row its `count` likeliest labels, with their probabilities."
@@ -334,6 +356,10 @@ class Objective(ABC):
             )
             found[name] = 0
         return {name: float(value) for name, value in found.items()}
+
+    def scorer(self, outputs: np.ndarray, targets: np.ndarray) -> Callable[[np.ndarray], dict[str, float]]:
+        "What gives `all_scores` for a resample of these rows."
+        return lambda rows: self.all_scores(outputs[rows], targets[rows])
 
     def from_predictions(self, predictions: Predictions) -> tuple[np.ndarray, np.ndarray] | None:
         "Outputs and truths that have the headline score of these stored `predictions`, if those say enough."

@@ -7,7 +7,7 @@ __all__ = ['Classification']
 
 # %% ../../nbs/api/objectives/classification.ipynb #6b40cd49
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from ..data.task import Task
 from ..models.source import Source
 from .base import Chart, Evidence, Listing, Predictions, Supervised
 from .linear import Linear, fitted_temperature, logistic_heads, support_vector_head
-from .metrics import classification_scores
+from .metrics import classification_scores, registered_metrics
 from ..serving.classes import ranked_labels
 
 # %% ../../nbs/api/objectives/classification.ipynb #6d7e0f2f
@@ -73,6 +73,7 @@ class Classification(Supervised):
     parameters = ("shots", "class_weights")
 
     label_kind, chance_name = "classification", "the commonest label"
+    window_pooling = "confident"
 
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         self._named_weights()
@@ -110,11 +111,13 @@ class Classification(Supervised):
         return ranked_labels(outputs, [*self.labels, *self.spare_labels], count)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(outputs, targets, reduction="none")
+        taught = outputs[:, : len(self.labels)] if self.spare_labels else outputs
+        return nn.functional.cross_entropy(taught, targets, reduction="none")
 
     def imitation_loss(self, outputs: Tensor, teachers: Tensor, weights: Tensor, temperature: float) -> Tensor:
         target = torch.einsum("t,trc->rc", weights, (teachers / temperature).softmax(-1))
-        divergence = nn.functional.kl_div((outputs / temperature).log_softmax(-1), target, reduction="none")
+        taught = outputs[:, : teachers.shape[2]]
+        divergence = nn.functional.kl_div((taught / temperature).log_softmax(-1), target, reduction="none")
         return divergence.sum(-1) * temperature**2
 
     def decode(self, outputs: np.ndarray) -> list[dict[str, Any]]:
@@ -135,6 +138,18 @@ class Classification(Supervised):
     def score(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         loss = -log_softmax(outputs, axis=1)[np.arange(len(targets)), targets].mean()
         return classification_scores(outputs.argmax(1), targets, len(self.labels)) | {"loss": float(loss)}
+
+    def scorer(self, outputs: np.ndarray, targets: np.ndarray) -> Callable[[np.ndarray], dict[str, float]]:
+        "Our own scores need only each row's answer and loss, so their time does not grow with the classes."
+        if type(self).score is not Classification.score or registered_metrics(self.about.get("objective")):
+            return super().scorer(outputs, targets)
+        answers, losses = outputs.argmax(1), -log_softmax(outputs, axis=1)[np.arange(len(targets)), targets]
+
+        def score(rows: np.ndarray) -> dict[str, float]:
+            scores = classification_scores(answers[rows], targets[rows], len(self.labels))
+            return scores | {"loss": float(losses[rows].mean())}
+
+        return score
 
     def chance(self, targets: np.ndarray) -> dict[str, float]:
         return classification_scores(np.full_like(targets, np.bincount(targets).argmax()), targets, len(self.labels))

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from ..config.files import Result
+from ..config.parameters import without_folders
 from ..objectives.table import kind_of
 from .answer import compared, shipped, verdict
 from .exports import markdown_code, markdown_table, markdown_text
@@ -47,31 +48,61 @@ def _metadata(result: Result, variant: str) -> dict[str, Any]:
     }
 
 
-def model_card(result: Result, variant: str | None = None) -> str:
+def _name(model: dict[str, Any]) -> str:
+    "A Hub id whole, and of a folder its last part."
+    return model["name"] if model.get("on_hub") else without_folders({"model": model["name"]})["model"]
+
+
+def _call(result: Result) -> str:
+    config = without_folders(result["config"]) | {"data": None}
+    if result["model"].get("on_hub"):
+        config["model"] = result["model"]["name"]
+    return repeat_call(config)
+
+
+def _limits(result: Result) -> list[str]:
+    limits = []
+    if result["data"]["subset"]:
+        limits.append("The data files are a subset, so the score is not comparable with published ones.")
+    if result["config"].get("selection_only"):
+        limits.append("These scores are from the validation set, which flatters whatever was chosen on it.")
+    if result["data"]["limited"]:
+        limits.append(f"The run was limited to {result['config']['limit']} rows of each split.")
+    if result["notes"]:
+        limits.append("The run's report has notes that bear on these scores.")
+    limits.append("It was scored on these rows only, and not checked for bias or for texts of another kind.")
+    return [*limits, "The terms of the starting model and of the data apply to it."]
+
+
+def _use(has_script: bool) -> str:
+    if has_script:
+        return markdown_code('pip install -r requirements.txt\npython predict.py "A text to answer"', "sh")
+    return markdown_code(
+        'import qresearch as qr\n\nmodel = qr.load(".")  # This folder\nmodel.predict([...])', "python"
+    )
+
+
+def model_card(result: Result, variant: str | None = None, has_script: bool = False) -> str:
+    "`has_script` says that the folder has a predict.py."
     data, model, environment = result["data"], result["model"], result["environment"]
     facts = [
-        f"It started from {model['name']}, revision {model['revision']}, with method {result['config']['method']}.",
-        f"Data: {data['source']} ({', '.join(f'{name} {rows:,}' for name, rows in data['rows'].items())} rows).",
+        f"It started from {_name(model)}, revision {model['revision']}, with method {result['config']['method']}.",
+        f"Data: {data['name']} ({', '.join(f'{name} {rows:,}' for name, rows in data['rows'].items())} rows).",
         *([f"Labels: {', '.join(data['labels'])}."] if data["labels"] else []),
         f"Measured with {environment['threads']} threads of {environment['processor']}"
         + (f", and {environment['gpu']}." if environment["gpu"] else "."),
     ]
-    limits = [
-        *result["notes"],
-        "It was scored on these rows only, and not checked for bias or for texts of another kind.",
-        "The terms of the starting model and of the data apply to it.",
-    ]
     parts = [
         f"---\n{yaml.safe_dump(_metadata(result, variant or result['main']), sort_keys=False)}---",
-        "# " + markdown_text(f"{model['name']} on {data['name']}" + (f": {variant}" if variant else "")),
+        "# " + markdown_text(f"{_name(model)} on {data['name']}" + (f": {variant}" if variant else "")),
         markdown_text(verdict(result)),
         _scores(result).rstrip(),
         "## Use",
-        markdown_code('import qresearch as qr\n\nmodel = qr.load(".")  # This folder\nmodel.predict([...])', "python"),
+        _use(has_script),
         "## How it was made",
         "\n".join(f"- {markdown_text(fact)}" for fact in facts),
-        markdown_code(repeat_call(result["config"]), "python"),
+        markdown_code(_call(result), "python"),
         "## Limits",
-        "\n".join(f"- {markdown_text(limit)}" for limit in limits),
+        "\n".join(f"- {markdown_text(limit)}" for limit in _limits(result)),
     ]
     return "\n\n".join(parts) + "\n"

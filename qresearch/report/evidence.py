@@ -98,10 +98,12 @@ def balance(result: Result) -> Html:
 
 def lengths(result: Result) -> Html:
     split, found = next(iter(result["data"]["splits"].items()))
-    caption = (
-        f"The median in {split} is {found['median_tokens']:.0f} tokens, and {found['truncated']:.1%} of rows were cut "
-        f"at {result['config']['max_length']}."
-    )
+    most = result["config"]["max_length"]
+    caption = f"The median in {split} is {found['median_tokens']:.0f} tokens, and "
+    if found.get("in_windows"):
+        caption += f"{found['in_windows']:.1%} of rows were read in several windows of up to {most}."
+    else:
+        caption += f"{found['truncated']:.1%} of rows were cut at {most}."
     counts, edges = found["lengths"]["counts"], found["lengths"]["edges"]
     draw = partial(Axes.stairs, values=counts, edges=edges, fill=True, color=PALETTE[0])
     return figure(draw, caption, "length (tokens)", f"{split} rows")

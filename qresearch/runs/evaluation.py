@@ -50,7 +50,7 @@ class Evaluation:
     def of(
         cls, objective: Objective, outputs: np.ndarray, truths: np.ndarray, metric: str, against: Self | None = None
     ) -> Self:
-        draws = resampled(lambda rows: objective.all_scores(outputs[rows], truths[rows]), len(truths))
+        draws = resampled(objective.scorer(outputs, truths), len(truths))
         found = cls(objective, outputs, truths, metric, objective.all_scores(outputs, truths), draws)
         return replace(found, difference=found.minus(against) if against else None)
 
@@ -120,8 +120,11 @@ def scoring_objective(predictor: Predictor, task: Task) -> Objective:
 
 
 def answer_rows(predictor: Predictor, objective: Objective, rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    "The outputs, and the truths."
+    """The outputs, and the truths. They come from the code that `predict` and an exported folder run, unless what is
+    scored is no answer, as a language model's loss is not."""
     with predictor.answering():
+        if objective.scores_answers:
+            return objective.answer_rows(predictor.served, rows)
         examples = objective.encode(predictor.tokenizer, rows)
         return objective.outputs(predictor.network, examples), examples.truths
 

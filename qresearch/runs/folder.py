@@ -17,11 +17,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..config.checksums import CHECKSUMS, delete_files, is_intact, own_files
+from ..config.checksums import delete_files, is_intact, own_files
 from ..config.errors import InputError, cause
 from ..config.files import FORMAT, Result, digest, read_stored, remove, write_json
 from ..config.parameters import DATA_PARAMETERS, LATEST_DEFAULTS, Config, changed_values
 from ..data.catalog import task_name
+from ..serving.damage import CHECKSUMS
 
 # %% ../../nbs/api/runs/folder.ipynb #208fd36c
 Identity = dict[str, Any]

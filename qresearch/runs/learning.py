@@ -33,6 +33,7 @@ from .plan import Plan
 from ..sparsity.masks import Masks, inherited_masks
 from ..sparsity.pruning import prune_model
 from ..sparsity.table import check_reachable, target_of
+from ..training.continuing import carry_head, fit_added_rows
 from ..training.distillation import TeacherOutputs, run_teacher
 from ..training.events import Events
 from ..training.fit import Job, fit
@@ -59,7 +60,10 @@ def _answers(source: Source, rows: Dataset, with_states: bool, device: str) -> d
 
     for start in range(0, len(rows), size):
         part = rows.select(range(start, min(start + size, len(rows))))
-        key, asking = [source.revision, source.saved, with_states, all_texts(part)], partial(ask, part, start)
+        key, asking = (
+            [source.revision, {"windows": True} | source.saved, with_states, all_texts(part)],
+            partial(ask, part, start),
+        )
         found.append(cached_arrays("teachers", key, asking) if len(rows) >= WORTH_CACHING else asking())
     return {name: np.concatenate([each[name] for each in found]) for name in found[0]}
 
@@ -109,29 +113,37 @@ class Start:
     base: Source | Path
     inherited: Masks
     fresh_head: bool
+    added_labels: list[str]
 
 
 def start_model(plan: Plan, source: Source, scratch: Path) -> Start:
-    config, labels, device = plan.config, plan.objective.labels, plan.hardware.device
+    config, labels, device = plan.config, plan.objective.head_labels, plan.hardware.device
     plain, fresh_head = float_source(plan, source, scratch), plan.fresh_head and source is plan.source
     plain.config.pad_token_id, problem_type = plan.source.config.pad_token_id, plan.objective.problem_type
+    added = plan.label_change.added if plan.label_change and source is plan.source else []
+    earlier = load_model(replace(plain, device_map=None)) if added else None
     torch.manual_seed(config.seed)
     if config.method != "qlora":
         model = load_model(plain, labels, device, spare_labels=config.method == "none")
         model.config.problem_type = problem_type or model.config.problem_type
+        if earlier:
+            carry_head(model, labels, earlier, plain.labels or [])
         if source.blank and hasattr(source.config, "student") and plan.teachers:
             say(f"Starting {config.model} from its teacher")
             rows = plan.examples(sample_rows(plan.splits.train, 1024, config.seed), training=True)
-            start_student(model, plan.tokenizer, plan.teachers[0], plan.objective, rows.tokens)
-        return Start(model, plain if plain is source else scratch / "merged", inherited_masks(model), fresh_head)
+            start_student(model, plan.tokenizer, plan.teachers[0], plan.objective, rows.tokens.flat)
+        return Start(model, plain if plain is source else scratch / "merged", inherited_masks(model), fresh_head, added)
     model = load_quantized(
         plain, "bnb8" if config.bits == 8 else config.quant_type, device, config.double_quant, labels
     )
     model.config.problem_type = problem_type or model.config.problem_type
+    if earlier:
+        carry_head(model, labels, earlier, plain.labels or [])
     on_rank_zero(lambda: save_model(scratch / "base", model, plan.tokenizer, plan.about))
     # Quantizing rounds small weights to zero, so only the float weights tell which were pruned.
     inherited = inherited_masks(load_model(plain)) if plain.may_be_sparse() else {}
-    return Start(model, scratch / "base", {name: kept.to(device) for name, kept in inherited.items()}, fresh_head)
+    inherited = {name: kept.to(device) for name, kept in inherited.items()}
+    return Start(model, scratch / "base", inherited, fresh_head, added)
 
 
 def freeze_below(model: nn.Module, layers: int, embeddings: bool) -> None:
@@ -151,6 +163,8 @@ def training_job(plan: Plan, start: Start) -> Job:
         freeze_below(model, config.freeze_layers, embeddings=not plan.source.new_rows)
 
     def head_start(job: Job) -> str:
+        if start.added_labels:
+            return fit_added_rows(job, start.added_labels, plan.head_rows()[0])
         return fit_head(job, plan.source, *plan.head_rows()) if start.fresh_head else "the model as it came"
 
     job = Job(model, plan.objective, config, plan.hardware, rows, start.fresh_head, inherited, taught, pruning=config)

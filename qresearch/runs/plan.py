@@ -53,6 +53,7 @@ from .sparse_recipe import hurried_pruning, student_config, usual_pruning
 from ..sparsity.calibration import Calibration
 from ..sparsity.table import follows_recipe, prunes_in_training, resolve_pruning
 from ..training.arguments import step_counts
+from ..training.continuing import LabelChange, label_change
 from ..training.events import check_trackers
 from ..training.students import is_student, student_source
 
@@ -81,7 +82,12 @@ class Plan:
 
     @property
     def fresh_head(self) -> bool:
-        return _needs_head(self.source, self.task)
+        return _needs_head(self.source, self.task) and not self.label_change
+
+    @property
+    def label_change(self) -> LabelChange | None:
+        "How the classes differ from those of the earlier run that is trained further."
+        return _label_change(self.config, self.source, self.task)
 
     @property
     def structured(self) -> bool:
@@ -152,6 +158,10 @@ def _needs_head(source: Source, task: Task) -> bool:
     if not HEADS[source.head].labelled:
         return not source.has_head
     return label_order(source.labels, task.labels) is None or len(source.labels or ()) != len(task.labels)
+
+
+def _label_change(config: Config, source: Source, task: Task) -> LabelChange | None:
+    return None if config.method == "none" else label_change(source, task)
 
 
 def _table_rows(source: Source) -> int:
@@ -240,9 +250,14 @@ def make_plan(config: Config, task: Task, announce: bool = False) -> Plan:
     metric = (task.metrics or kind.metrics)[0]
     if config.selection_only and splits.validation is not None:
         splits = replace(splits, reported={"selection": splits.validation}, unlabelled={})
-    config = with_defaults(config, source, splits, metric, _needs_head(source, task), kind, len(unlabelled))
+    change = _label_change(config, source, task)
+    fresh_head = _needs_head(source, task) and not change
+    config = with_defaults(config, source, splits, metric, fresh_head, kind, len(unlabelled))
     tokenizer, known, cautions = _tokenizer(config, source, splits, unlabelled, own_tokenizer)
     objective = objective_for(task, source, tokenizer, config)
+    if change:
+        objective.keep_labels(change.kept, source)
+        cautions += change.notes()
     source = replace(source, new_rows=(known, len(tokenizer)) if len(tokenizer) > known else None)
     check_tokenizer(config, task.paired, source, tokenizer, skeleton)
     if (

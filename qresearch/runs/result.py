@@ -28,6 +28,7 @@ from ..data.task import labels_of
 from ..models.adapters import stored_bytes
 from ..models.hardware import environment
 from ..models.source import Source
+from ..models.tokens import Windows
 from ..objectives.metrics import is_loss
 from ..report.card import model_card
 from .choice import MEGABYTES
@@ -75,6 +76,7 @@ def describe_data(plan: Plan) -> dict[str, Any]:
             "rows": len(rows),
             "median_tokens": float(np.median(tokens.lengths)),
             "truncated": float(tokens.truncated.mean()),
+            "in_windows": float((tokens.counts > 1).mean()) if isinstance(tokens, Windows) else 0.0,
             "lengths": {"edges": edges.tolist(), "counts": counts.tolist()},
             "balance": plan.objective.describe(labels_of(rows)) if "label" in rows.column_names else None,
             "left_out": {reason: count for reason, count in examples.left_out.items() if count},
@@ -235,7 +237,8 @@ def write_result(plan: Plan, made: Variants, baseline: Source | None, folder: Pa
         result = result_of(plan if plan.task.origin else with_saved_rows(plan, folder), made, baseline, folder, answers)
         delete_files(prediction_files(folder), folder)
     for name in (None, *result["variants"]):
-        write_text(folder / (name or "") / "README.md", model_card(result, name))
+        place = folder / (name or "")
+        write_text(place / "README.md", model_card(result, name, (place / "predict.py").is_file()))
     write_json(folder / "result.json", result)
     if not made.failed:  # Otherwise the next try would have to train again.
         delete_files(checkpoint_files(folder), folder)

@@ -51,7 +51,8 @@ def training_key(plan: Plan) -> str:
 # %% ../../nbs/api/runs/sharing.ipynb #69e6be0f
 def starts_from_twin(plan: Plan) -> bool:
     "Structured pruning and the recipe start from a model that knows the task."
-    return (plan.structured or follows_recipe(plan.config)) and plan.fresh_head and plan.config.method != "none"
+    is_new = plan.fresh_head or bool(plan.label_change and plan.label_change.added)
+    return (plan.structured or follows_recipe(plan.config)) and is_new and plan.config.method != "none"
 
 
 def compares_with_twin(plan: Plan) -> bool:

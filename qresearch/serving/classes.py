@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .model import Model
+from .windows import pool_rows
 
 # %% ../../nbs/api/serving/classes.ipynb #16c09720
 class Scorer(Model):
@@ -20,15 +21,16 @@ class Scorer(Model):
 
     def outputs(self, inputs: list) -> np.ndarray:
         "A row of logits for each input."
-        if len(inputs) == 1:  # A batch would be handed to other threads.
-            rows = [self.tokenizer.encode(*(inputs if isinstance(inputs[0], str) else inputs[0]))]
-        else:
-            rows = self.tokenizer.encode_batch_fast(inputs)
-        ids, types = [row.ids or [self.special_id("eos") or 0] for row in rows], [row.type_ids or [0] for row in rows]
-        for tokens, segments in zip(ids, types, strict=True):
-            while len(tokens) > 1 and tokens[-1] == self.about.get("skipped_id"):
-                del tokens[-1], segments[-1]
-        return np.array(self.runner.logits(ids, types), np.float32).reshape(len(rows), len(self.labels))
+        about, rule = self.about, self.about.get("windows")
+        outputs = np.zeros((len(inputs), len(self.labels) or 1), np.float32)
+        for start in range(0, len(inputs), 4096):
+            part = inputs[start : start + 4096]
+            read = self.tokenizer.sequences(part, about["max_length"], bool(rule), about.get("skipped_id"))
+            logits = np.array(self.logits(read.ids, read.types), np.float32)
+            if rule and len(logits) > len(part):
+                logits = pool_rows(logits, read.counts, rule)
+            outputs[start : start + 4096] = logits
+        return outputs
 
     def answers(self, inputs: list) -> list[dict[str, Any]]:
         return [{"prediction": row[0] if len(row) == 1 else row} for row in self.outputs(inputs).tolist()]

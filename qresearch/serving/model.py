@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from tokenizers import Tokenizer
+
+from .tokens import FileTokenizer, TextTokenizer
 
 # %% ../../nbs/api/serving/model.ipynb #7967f908
 def onnxruntime() -> Any:
@@ -46,14 +47,14 @@ class Runner:
         )
 
     def __reduce__(self) -> tuple:
-        return Runner, (self.file, self.threads)
+        return type(self), (self.file, self.threads)
 
     @cached_property
     def _single(self) -> Any:
         return start_session(self.file, 1)
 
-    def logits(self, ids: Sequence, types: Sequence) -> list[np.ndarray]:
-        "Of each row. `types` has its `token_type_ids`."
+    def logits(self, ids: Sequence, types: Sequence | None) -> list[np.ndarray]:
+        "Of each row. `types` has its `token_type_ids`, if the model takes them."
         by_length: dict[int, list[int]] = {}
         for index, row in enumerate(ids):
             by_length.setdefault(len(row), []).append(index)
@@ -67,7 +68,7 @@ class Runner:
         def run(rows: list[int]) -> None:
             fed = {"input_ids": (batch := np.array([ids[row] for row in rows], np.int64))}
             fed["attention_mask"] = np.ones(batch.shape, np.int64)
-            if "token_type_ids" in self.inputs:
+            if types is not None and "token_type_ids" in self.inputs:
                 fed["token_type_ids"] = np.array([types[row] for row in rows], np.int64)
             found.update(zip(rows, session.run([self.output], fed)[0], strict=True))
 
@@ -80,26 +81,29 @@ class Runner:
 
 # %% ../../nbs/api/serving/model.ipynb #f4d5ca07
 class Model:
-    "The model in `folder`. `answers` takes a list of inputs, and gives a dict with a `prediction` for each."
+    """`answers` takes a list of inputs, and gives a dict with a `prediction` for each. `about` is what qresearch.json
+    holds, and `labels` is empty for a model without classes."""
 
     has_labels = False
+    needs_offsets = False
+    graph_runner = Runner
 
-    def __init__(self, folder: Path, threads: int = 0) -> None:
-        self.about, self.config, self.special = (
-            json.loads((folder / f"{name}.json").read_bytes()) for name in ("qresearch", "config", "tokenizer_config")
-        )
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer.no_padding()
-        self.runner = Runner(folder / "model.onnx", threads)
+    def __init__(self, about: dict[str, Any], labels: list[str], tokenizer: TextTokenizer, runner: Any) -> None:
+        self.about, self.labels, self.tokenizer, self.runner = about, labels, tokenizer, runner
 
-    @cached_property
-    def labels(self) -> list[str]:
-        names = self.config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"})
-        return [names[str(index)] for index in range(len(names))]
+    @classmethod
+    def from_folder(cls, folder: Path, runner: Any) -> Self:
+        about, config = (json.loads((folder / f"{name}.json").read_bytes()) for name in ("qresearch", "config"))
+        names = config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"})
+        labels = [names[str(index)] for index in range(len(names))] if cls.has_labels and len(names) > 1 else []
+        return cls(about, labels, FileTokenizer(folder), runner)
 
-    def special_id(self, role: str) -> int | None:
-        token = self.special.get(f"{role}_token")
-        return self.tokenizer.token_to_id(token) if token else None
+    @classmethod
+    def from_graph(cls, folder: Path, threads: int = 0) -> Self:
+        return cls.from_folder(folder, cls.graph_runner(folder / "model.onnx", threads))
+
+    def logits(self, ids: list[list[int]], types: list[list[int]]) -> list[np.ndarray]:
+        return self.runner.logits(ids, types if self.tokenizer.has_types else None) if ids else []
 
     def answers(self, inputs: list) -> list[dict[str, Any]]:
         raise NotImplementedError

@@ -20,7 +20,7 @@ from ..models.architectures import ARCHITECTURES
 from ..models.layers import architecture_of, blocks, matrix, watching_inputs
 from ..models.networks import Network, network_for
 from ..models.surgery import keep_layers, keep_units, unit_counts
-from ..models.tokens import Tokens
+from ..models.tokens import Tokens, Windows
 
 # %% ../../nbs/api/sparsity/structured.ipynb #83b6a883
 def _weights_in(model: PreTrainedModel, kind: str) -> int:
@@ -64,6 +64,9 @@ Reader = Callable[[PreTrainedModel], Network]  # Makes the network whose outputs
 
 
 def _losses(network: Network, tokens: Tokens, targets: Tensor, loss: Loss, budget: int) -> Iterator[Tensor]:
+    if isinstance(tokens, Windows):  # Each window stands for its row.
+        targets = targets.repeat_interleave(torch.from_numpy(tokens.counts), 0)
+        tokens = tokens.flat
     with network.eval().running():
         for rows in tokens.sorted_batches(budget):
             yield loss(network(**tokens.batch(rows, network.device)), targets[rows].to(network.device)).sum()

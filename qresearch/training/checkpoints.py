@@ -8,9 +8,9 @@ __all__ = ['checkpoint_step', 'drop_old_checkpoints', 'last_good_checkpoint']
 # %% ../../nbs/api/training/checkpoints.ipynb #3950599f
 from pathlib import Path
 
-from ..config.checksums import CHECKSUMS, damage
 from ..config.files import remove
 from ..config.messages import say
+from ..serving.damage import CHECKSUMS, damage
 
 # %% ../../nbs/api/training/checkpoints.ipynb #02672f92
 def checkpoint_step(folder: Path) -> int:

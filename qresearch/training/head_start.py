@@ -133,8 +133,8 @@ def fit_head(job: Job, source: Source, train: Examples, validation: Examples) ->
     autocast = partial(job.hardware.autocast, job.config.precision)
     how = f"a {'logistic' if objective.labels else 'ridge'} regression on the frozen model"
     if not (objective.about["paired"] or job.inherited) and pooling_layer(model) and source.pools_by_mean():
-        say("Teaching the first token to stand for the mean of the tokens")
-        teach_first_token(model, train.tokens, job.config.seed, autocast, matmul)
+        say("Adapting the model from mean pooling to [CLS] pooling")
+        teach_first_token(model, train.tokens.flat, job.config.seed, autocast, matmul)
         how += ", whose first token was taught the mean of the tokens"
 
     say(f"Fitting the head on {len(train.tokens):,} rows")

@@ -123,10 +123,12 @@ def _integer_variant(path: str | os.PathLike, variant: str | None) -> Path:
     return folder
 
 
-def export_c(path: str | os.PathLike, file: Path, variant: str | None) -> Path:
+def export_c(path: str | os.PathLike, file: Path, variant: str | None, overwrite: bool = False) -> Path:
     "Write `file`, and its header beside it."
     header, folder = file.with_suffix(".h"), _integer_variant(path, variant)
-    refuse({f"{each} exists already. Choose another name.": each.exists() for each in (file, header)})
+    for each in (file, header):
+        if each.exists() and not overwrite:
+            raise InputError(f"{each} exists already. Choose another name, or give overwrite=True.")
     refuse(
         {
             f"C cannot include a header named {header.name!r}. Choose a plainer name.": re.search(

@@ -21,13 +21,13 @@ from ...models.source import find_model
 from ...objectives.table import objective_of
 
 # %% ../../../nbs/api/backends/gguf/export.ipynb #221baff9
-def export_gguf(path: str | os.PathLike, file: Path, variant: str | None) -> Path:
+def export_gguf(path: str | os.PathLike, file: Path, variant: str | None, overwrite: bool = False) -> Path:
     "`path` is a run, whose main variant is written, or the folder of another. An adapter is merged."
     refuse(
         {
             f"For GGUF, variant is one of {listing(GGUF_VARIANTS)}, but it is {variant!r:.40}. To start from another "
             "of the run's variants, give its folder as the run.": variant not in (None, *GGUF_VARIANTS),
-            f"{file} exists already. Choose another name.": file.exists(),
+            f"{file} exists already. Choose another name, or give overwrite=True.": file.exists() and not overwrite,
         }
     )
     with naming_files(folder := folder_of_variant(path, None)), quiet():

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from ...config.errors import InputError, cause
-from ...models.networks import RULED_OUT
 from ...models.tokens import MODEL_FIELDS, Tokens
 from ...serving.language import Reply, token_logits, write_replies
 from ...serving.model import Runner, start_session
+from ...serving.spans import RULED_OUT
 
 # %% ../../../nbs/api/backends/onnx/runtime.ipynb #dc8e6913
 def open_session(graph: Path | bytes, threads: int = 1, **more: Any) -> Any:
@@ -34,6 +34,9 @@ class GraphClassifier:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
 
+    def logits(self, ids: list[list[int]], types: list[list[int]] | None) -> list[np.ndarray]:
+        return self.runner.logits(ids, types)
+
     def _rows(self, tokens: Tokens) -> list[np.ndarray]:
         ids, types = (np.split(tokens.fields.get(name, np.zeros(0)), tokens.starts[1:]) for name in MODEL_FIELDS)
         return self.runner.logits(ids, types) if len(tokens) else []
@@ -41,7 +44,8 @@ class GraphClassifier:
     def outputs(self, tokens: Tokens) -> np.ndarray:
         "The logits of all the rows, in their order."
         width = self.runner.session.get_outputs()[0].shape[1]
-        return np.array(self._rows(tokens.flat), np.float32).reshape(len(tokens), -1 if len(tokens) else width)
+        logits = tokens.pooled(np.array(self._rows(tokens.flat), np.float32))
+        return logits.reshape(len(tokens), -1 if len(tokens) else width)
 
 
 class GraphSpanFinder(GraphClassifier):

@@ -23,18 +23,17 @@ from transformers import PreTrainedTokenizerBase
 
 from ...config.files import Result, holds_graph
 from ...config.messages import say
-from ...data.inputs import checked_inputs
 from ...data.task import Task, column, labels_of, texts_of
 from ...models.layers import head_names, unwrap
 from ...models.pooling import write_sentence_files
 from ...models.source import Source
-from ...models.tokens import Groups, Tokens, tokenize
+from ...models.tokens import Groups, StockTokenizer, Tokens, tokenize
 from ..base import Chart, Evidence, Examples, Objective, Predictions, Trial
 from .rows import corpus_texts, embedding_task, holds_positives
 from .search import DEPTH, SCORES, Index, products, searched, smaller_vectors, unit
 from ..metrics import regression_scores
 from ..ranking import Bm25, missed_first, rank_evidence
-from ...serving.vectors import prompted
+from ...serving.vectors import Encoder, prompted
 
 # %% ../../../nbs/api/objectives/embedding/objective.ipynb #e481a508
 SHARPNESS = 20.0
@@ -92,7 +91,7 @@ class Embedding(Objective):
         0.25,
     )
     refuses = {"distill_hidden": "it compares the states of one classified token"}
-    needs_encoder = reads_any_tokens = whole_batches = follows_language = True
+    needs_encoder = reads_any_tokens = whole_batches = follows_language = scores_answers = True
     trains_on_its_loss, reference_names = False, {"bm25": "BM25"}
     recognizes, read = staticmethod(holds_positives), staticmethod(embedding_task)
     corpus: Dataset | None = None
@@ -142,22 +141,24 @@ class Embedding(Objective):
         if training:
             keys = np.array([[zlib.crc32(text.encode()) for text in group] for group in _groups(rows)])
             return Examples(self._tokens(tokenizer, _groups(rows), "query", "document", "document"), keys, keys)
-        queries, documents = self._tokens(tokenizer, texts_of(rows), "query"), column(rows, "documents")
+        ids, documents, truths = self._searched(rows)
+        queries = self._tokens(tokenizer, texts_of(rows), "query")
+        return Search(queries, np.zeros(len(rows)), truths, ids=ids, documents=documents, tokenizer=tokenizer)
+
+    def _searched(self, rows: Dataset) -> tuple[np.ndarray, Callable[[], Iterator[str]], np.ndarray]:
+        "The ids of the documents that these queries search, what goes through their texts, and the truths."
+        documents = column(rows, "documents")
         if "places" in rows.column_names and (corpus := self.corpus):
             ids, places, texts = column(corpus, "id"), column(rows, "places"), lambda: corpus_texts(corpus)
         else:
             pool = {text: at for at, text in enumerate(dict.fromkeys(chain(*documents)))}
             ids, places, texts = list(pool), [[pool[text] for text in row] for row in documents], lambda: iter(pool)
         judged = [dict(zip(*row, strict=True)) for row in zip(places, column(rows, "gains"), strict=True)]
-        truths = [{"gains": gains, "relevant": [ids[at] for at, gain in gains.items() if gain > 0]} for gains in judged]
-        return Search(
-            queries,
-            np.zeros(len(rows)),
-            np.array(truths),
-            ids=np.array(ids, object),
-            documents=texts,
-            tokenizer=tokenizer,
-        )
+        truths = [
+            {"gains": gains, "relevant": [ids[at] for at, gain in gains.items() if gain > 0 and at >= 0]}
+            for gains in judged
+        ]
+        return np.array(ids, object), texts, np.array(truths)
 
     @property
     def _sharpness(self) -> float:
@@ -196,10 +197,6 @@ class Embedding(Objective):
             unwrap(model).get_submodule(name).requires_grad_(False)
         yield 0, 1
 
-    def embed(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any, kind: str) -> np.ndarray:
-        texts = prompted(checked_inputs(inputs, False), kind, self.about)
-        return network.outputs(tokenize(tokenizer, texts, self.about["max_length"]))
-
     def _compared(self, queries: np.ndarray, other: Any, truths: np.ndarray) -> np.ndarray:
         "The outputs. `other` is an `Index`, or the second vector of each pair."
         scaled = unit if self.about["similarity"] == "cosine" else np.asarray
@@ -210,18 +207,29 @@ class Embedding(Objective):
             row["vector"], row["index"] = vector, other
         return found
 
+    def _index(self, model: Encoder, ids: np.ndarray, texts: Iterator[str]) -> Index:
+        parts = []
+        while part := list(islice(texts, 2048)):
+            parts.append(model.encode(part, "document"))
+            if len(ids) > 2048:
+                say(f"Encoded {sum(map(len, parts)):,} of {len(ids):,} documents")
+        return Index(ids, np.concatenate(parts))
+
     def outputs(self, network: Any, examples: Examples) -> np.ndarray:
         if not isinstance(examples, Search):
             first, second = np.split(network.outputs(examples.tokens), 2, axis=1)
             return self._compared(first, second, examples.truths)
-        texts, parts = examples.documents(), []
-        while part := list(islice(texts, 2048)):
-            parts.append(self.embed(network, examples.tokenizer, part, "document"))
-            if len(examples.ids) > 2048:
-                say(f"Encoded {sum(map(len, parts)):,} of {len(examples.ids):,} documents")
-        return self._compared(
-            network.outputs(examples.tokens), Index(examples.ids, np.concatenate(parts)), examples.truths
-        )
+        model = Encoder(self.about, [], StockTokenizer(examples.tokenizer), network)
+        index = self._index(model, examples.ids, examples.documents())
+        return self._compared(network.outputs(examples.tokens), index, examples.truths)
+
+    def answer_rows(self, model: Encoder, rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        queries = model.encode(column(rows, "text"))
+        if "label" in rows.column_names:
+            truths = labels_of(rows)
+            return self._compared(queries, model.encode(column(rows, "text_pair")), truths), truths
+        ids, documents, truths = self._searched(rows)
+        return self._compared(queries, self._index(model, ids, documents()), truths), truths
 
     def alternatives(self, outputs: np.ndarray, truths: np.ndarray, first: np.ndarray | None) -> dict[str, np.ndarray]:
         def sides(found: np.ndarray) -> tuple[np.ndarray, Any]:
@@ -265,9 +273,6 @@ class Embedding(Objective):
 
     def rows_read(self, rows: Dataset, outputs: np.ndarray) -> int:
         return len(rows) + len(rows if outputs.dtype == _PAIR else outputs["index"][0].ids)
-
-    def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
-        return [{"prediction": vector} for vector in self.embed(network, tokenizer, inputs, "query").tolist()]
 
     def single_inputs(self, rows: Dataset) -> list:
         return column(rows, "text")

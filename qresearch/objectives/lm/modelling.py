@@ -24,11 +24,11 @@ from ...data.splits import sample_rows
 from ...data.task import Task, column
 from ...models.layers import is_causal
 from ...models.source import Source
-from ...models.tokens import Tokens
+from ...models.tokens import StockTokenizer, Tokens
 from ..base import Evidence, Examples, Listing, Objective, Predictions
 from .blocks import MaskedTokens, NextTokens, SentencePairs, block_lengths, corpus_ids
 from .corpus import corpus_task
-from ...serving.language import GREEDY, Decoding, Reply
+from ...serving.language import GREEDY, Decoding, Reply, Writer
 
 # %% ../../../nbs/api/objectives/lm/modelling.ipynb #62e72cbf
 GENERATIVE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -108,13 +108,10 @@ class Writing(TokenLoss):
     def written(
         self, network: Any, tokenizer: PreTrainedTokenizerBase, prompts: list[list[int]], decoding: Decoding
     ) -> list[Reply]:
-        about = self.about | {"stops": self.about.get("stops") or [tokenizer.eos_token_id]}
         try:
-            replies = [Reply(ids, about, tokenizer.decode, decoding, row) for row, ids in enumerate(prompts)]
+            return Writer(self.about, [], StockTokenizer(tokenizer), network).replies(prompts, decoding)
         except ValueError as error:
             raise InputError(str(error)) from None
-        network.write(replies)
-        return replies
 
     def write(
         self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any, decoding: Decoding
@@ -172,17 +169,3 @@ class MaskedModelling(TokenLoss):
             kind = partial(SentencePairs, ends=[row[-1] for row in marks.input_ids], segment_ids=segment_ids)
         masking = around, tokenizer.mask_token_id, len(tokenizer), self.about["mask_rate"]
         return token_examples(kind({"input_ids": ids}, lengths, np.zeros(len(lengths), bool), *masking))
-
-    def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
-        found, mask, longest = [], tokenizer.mask_token, self.about.get("longest") or self.about["max_length"]
-        for index, text in enumerate(checked_inputs(inputs, False)):
-            ids = tokenizer(text, truncation=True, max_length=longest).input_ids
-            positions = [at for at, token in enumerate(ids) if token == tokenizer.mask_token_id]
-            if not 0 < len(positions) == text.count(mask):
-                raise InputError(
-                    f"This model fills in {mask}, and input {index} has none, or one beyond the model's length."
-                )
-            words = [tokenizer.decode([token]).strip() for token in network.likeliest(ids, positions)]
-            filled = "".join(part + word for part, word in zip(text.split(mask), [*words, ""], strict=True))
-            found.append({"prediction": filled, "tokens": words})
-        return found

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ...config.files import Result
 from ...models.layers import output_layer
 from ..base import Evidence, Listing, Predictions, Supervised, class_listing
-from ..linear import Linear, logistic_heads, support_vector_head
+from ..linear import Linear, logistic_heads, one_against_rest
 from ..metrics import f1_of
 from .rows import multilabel_task
 from ...serving.classes import chosen_labels
@@ -58,14 +58,23 @@ class MultiLabel(Supervised):
     metrics = ("micro_f1", "macro_f1", "exact_match", "loss")
     problem_type, chance_name = "multi_label_classification", "the best constant labels"
     read, needs_encoder, settled = staticmethod(multilabel_task), True, ("thresholds",)
+    window_pooling, scores_answers = "best", True
 
     def outputs(self, network: Any, examples: Any) -> np.ndarray:
         return super().outputs(network, examples)[:, : len(self.labels)]
 
+    def answer_rows(self, model: Any, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+        outputs, truths = super().answer_rows(model, rows)
+        return outputs[:, : len(self.labels)], truths
+
     def settle(self, outputs: Callable[[], np.ndarray], truths: np.ndarray) -> None:
-        self.about["thresholds"] = dict(
-            zip(self.labels, best_thresholds(outputs(), truths).round(4).tolist(), strict=True)
-        )
+        chosen = dict(zip(self.labels, best_thresholds(outputs(), truths).round(4).tolist(), strict=True))
+        self.about["thresholds"] = (self.about.get("thresholds") or {}) | chosen
+
+    def keep_labels(self, names: list[str], source: Any) -> None:
+        super().keep_labels(names, source)
+        earlier = source.saved.get("thresholds") or {}
+        self.about["thresholds"] = {name: earlier[name] for name in names if name in earlier}
 
     def tuned(self, outputs: np.ndarray, truths: np.ndarray) -> Self:
         (found := copy.copy(self)).about = dict(self.about)
@@ -85,7 +94,8 @@ class MultiLabel(Supervised):
         return outputs > logit([thresholds.get(label, 0.5) for label in self.labels]).astype(np.float32)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.binary_cross_entropy_with_logits(outputs, targets.to(outputs), reduction="none").sum(1)
+        taught = outputs[:, : targets.shape[1]]
+        return nn.functional.binary_cross_entropy_with_logits(taught, targets.to(outputs), reduction="none").sum(1)
 
     def imitation_loss(self, outputs: Tensor, teachers: Tensor, weights: Tensor, temperature: float) -> Tensor:
         target = torch.einsum("t,trc->rc", weights, (teachers / temperature).sigmoid())
@@ -106,7 +116,7 @@ class MultiLabel(Supervised):
         yield 0, 1
 
     def sparse_head(self, features: Any, targets: np.ndarray) -> Linear:
-        return _stacked([support_vector_head(features, flags, 2, None) for flags in targets.T.astype(int)])
+        return one_against_rest(features, targets.T > 0, targets.shape[1], None)
 
     def dense_heads(self, features: np.ndarray, targets: np.ndarray) -> Iterator[Linear]:
         each = [list(logistic_heads(features, flags, 2, None)) for flags in targets.T.astype(int)]

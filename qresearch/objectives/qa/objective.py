@@ -22,14 +22,16 @@ from ...data.inputs import question_pairs
 from ...data.task import Task, column, texts_of
 from ...models.layers import is_causal
 from ...models.source import Source
-from ...models.tokens import MODEL_FIELDS, ragged
+from ...models.tokens import StockTokenizer, ragged
 from ..base import Evidence, Examples, Listing, Objective, Predictions
 from ..metrics import answer_scores
 from .rows import holds_questions, question_task
-from ...serving.spans import best_span
+from ...serving.spans import ContextWindow, SpanFinder, best_answer, context_windows
 
 # %% ../../../nbs/api/objectives/qa/objective.ipynb #3ccc5f56
-def _span(starts: np.ndarray, ends: np.ndarray, inside: np.ndarray, answers: dict[str, list]) -> tuple[int, int]:
+def _span(window: ContextWindow, answers: dict[str, list]) -> tuple[int, int]:
+    "The answer's first and last token in `window`."
+    inside, (starts, ends) = np.flatnonzero(window.inside), window.offsets.T
     if not answers["text"] or not len(inside):
         return 0, 0
     first = answers["answer_start"][0]
@@ -40,39 +42,24 @@ def _span(starts: np.ndarray, ends: np.ndarray, inside: np.ndarray, answers: dic
     return int(touching[0]), int(touching[-1])
 
 
-def _shortened(tokenizer: PreTrainedTokenizerBase, questions: list[str], most: int) -> list[str]:
-    offsets = tokenizer(questions, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
-    return [
-        text if len(found) <= most else text[: found[most - 1][1]]
-        for text, found in zip(questions, offsets, strict=True)
-    ]
+def _truth(context: str, answers: dict[str, list], own: list[ContextWindow]) -> dict[str, Any]:
+    spans = [_span(window, answers) for window in own]
+    return {"context": context, "answers": answers["text"], "windows": own, "spans": spans}
 
 
 def windows(
     tokenizer: PreTrainedTokenizerBase, pairs: list, answers: list[dict], max_length: int, stride: int
 ) -> Examples:
-    "`pairs` are questions with their contexts. A question is cut to a quarter of `max_length`."
-    rows, spans = [], []
-    truths = [
-        {"context": pair[1], "answers": given["text"], "windows": []}
-        for pair, given in zip(pairs, answers, strict=True)
-    ]
-    for offset in range(0, len(pairs), 1024):
-        questions, contexts = map(list, zip(*pairs[offset : offset + 1024], strict=True))
-        options = {"max_length": max_length, "stride": stride, "return_overflowing_tokens": True}
-        encoded = tokenizer(
-            _shortened(tokenizer, questions, max_length // 4), contexts, truncation="only_second", **options
-        )
-        for index, number in enumerate(np.array(encoded["overflow_to_sample_mapping"]) + offset):
-            starts, ends = np.array(encoded.encodings[index].offsets).T
-            allowed = np.array(encoded.sequence_ids(index)) == 1
-            spans.append(_span(starts, ends, np.flatnonzero(allowed), answers[number]))
-            allowed[0] = True
-            rows.append({name: encoded[name][index] for name in MODEL_FIELDS if name in encoded})
-            rows[-1] |= {"allowed": allowed, "first_char": starts, "end_char": ends}
-            truths[number]["windows"].append(len(rows) - 1)
-    cut = [len(truth["windows"]) > 1 for truth in truths for _ in truth["windows"]]
-    return Examples(ragged(rows, cut), np.array(spans), np.array(truths))
+    "`pairs` are questions with their contexts."
+    reader, rows, truths = StockTokenizer(tokenizer), [], []
+    for (question, context), given in zip(pairs, answers, strict=True):
+        own = context_windows(reader, question, context, max_length, stride)
+        truths.append(_truth(context, given, own))
+        for window in own:
+            row = {"input_ids": window.ids, "allowed": [True, *window.inside[1:].tolist()]}
+            rows.append(row | {"token_type_ids": window.types} if reader.has_types else row)
+    spans = [span for truth in truths for span in truth["spans"]]
+    return Examples(ragged(rows), np.array(spans), np.array(truths))
 
 # %% ../../../nbs/api/objectives/qa/objective.ipynb #1adf9a4b
 def best_threshold(margins: np.ndarray, answering: np.ndarray, abstaining: np.ndarray) -> float:
@@ -95,7 +82,7 @@ class Extraction(Objective):
     head, parameters, few_rows = "span", ("stride",), 100
     defaults = {"max_length": 384, "batch_size": 16, "epochs": 2}
     refuses = {"distill_hidden": "it compares the states of one classified token"}
-    settled = ("threshold",)
+    settled, scores_answers = ("threshold",), True
     pipeline_tag, chance_name = "question-answering", "never answering"
     recognizes, read = staticmethod(holds_questions), staticmethod(question_task)
 
@@ -129,21 +116,25 @@ class Extraction(Objective):
         divergence = nn.functional.kl_div((outputs / temperature).log_softmax(1), target, reduction="none")
         return divergence.sum(1).mean(1) * temperature**2
 
+    def _scored(self, truth: dict[str, Any], logits: list[np.ndarray]) -> tuple:
+        "A row of the outputs, from the `logits` of its windows."
+        best = best_answer(truth["context"], truth["windows"], logits)
+        answer = best.given(self.about.get("threshold"))
+        chances = [log_softmax(each, axis=0)[span, (0, 1)] for each, span in zip(logits, truth["spans"], strict=True)]
+        either = (answer_scores(text, truth["answers"])[1] for text in (best.text, ""))
+        return answer, best.start, best.margin, *answer_scores(answer, truth["answers"]), -np.mean(chances), *either
+
     def outputs(self, network: Any, examples: Examples) -> np.ndarray:
-        tokens, threshold, found = examples.tokens, self.about.get("threshold"), []
-        logits = network.outputs(tokens)
-        for truth in examples.truths:
-            rows = truth["windows"]
-            (score, first, last), row = max((best_span(logits[row]), row) for row in rows)
-            at = tokens.starts[row]
-            start, end = int(tokens.fields["first_char"][at + first]), int(tokens.fields["end_char"][at + last])
-            span, margin = truth["context"][start:end].strip(), float(logits[rows, 0].sum(1).min()) - score
-            answer = "" if threshold is not None and margin > threshold else span
-            loss = -np.take_along_axis(log_softmax(logits[rows], axis=1), examples.targets[rows, None], 1).mean()
-            either = (answer_scores(text, truth["answers"])[1] for text in (span, ""))
-            place = truth["context"].find(span, start)
-            found.append((answer, place, margin, *answer_scores(answer, truth["answers"]), loss, *either))
-        return np.array(found, _OUTPUT)
+        logits = iter(network.outputs(examples.tokens))
+        rows = [self._scored(truth, [next(logits) for _ in truth["windows"]]) for truth in examples.truths]
+        return np.array(rows, _OUTPUT)
+
+    def answer_rows(self, model: SpanFinder, rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        pairs, outputs, truths = texts_of(rows), [], []
+        for pair, answers, (own, logits) in zip(pairs, column(rows, "answers"), model.read(pairs), strict=True):
+            truths.append(_truth(pair[1], answers, own))
+            outputs.append(self._scored(truths[-1], logits))
+        return np.array(outputs, _OUTPUT), np.array(truths)
 
     def settle(self, outputs: Callable[[], np.ndarray], truths: np.ndarray) -> None:
         if self.about["threshold"] is not None:
@@ -152,13 +143,6 @@ class Extraction(Objective):
 
     def texts(self, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list:
         return question_pairs(inputs)
-
-    def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
-        if not (pairs := self.texts(tokenizer, inputs)):
-            return []
-        unknown: list[dict] = [{"text": []}] * len(pairs)
-        examples = windows(tokenizer, pairs, unknown, self.about["max_length"], self._stride)
-        return self.decode(self.outputs(network, examples))
 
     def single_inputs(self, rows: Dataset) -> list:
         return texts_of(rows)

@@ -19,7 +19,6 @@ from transformers import PreTrainedTokenizerBase
 from ...config.files import Result
 from ...data.task import Task, all_texts
 from ...models.source import Source
-from ...models.tokens import cached_tokens, tokenize
 from ..base import Evidence, Examples, Objective, Predictions, Trial
 from ..ranking import Bm25, missed_first, rank_evidence, ranking_scores
 from .columns import holds_judgments
@@ -59,6 +58,7 @@ class Reranking(Objective):
     defaults = {"model": "cross-encoder/ms-marco-MiniLM-L6-v2", "max_length": 256, "batch_size": 32, "epochs": 2}
     pipeline_tag, before, few_rows, lr_factor = "text-ranking", "the starting model", 100, 0.25
     needs_encoder, yields_to_labels, scores_each_sequence, trains_on_its_loss = True, True, False, False
+    window_pooling, scores_answers = "best", True
     reference_names = {"bm25": "BM25", "frozen": "the cosine of a frozen embedder"}
     recognizes, read = staticmethod(holds_judgments), staticmethod(rerank_task)
 
@@ -68,10 +68,10 @@ class Reranking(Objective):
         self.about["starts_ranking"] = source.labels == []
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
-        tokens = (cached_tokens if training else tokenize)(tokenizer, all_texts(rows), self.about["max_length"])
+        tokens = self.tokens(tokenizer, all_texts(rows), training)
         truths = rows.to_list()
         targets = np.concatenate(list(map(_shares, truths)))
-        return Examples(tokens.without_trailing(self.about.get("skipped_id")), targets, np.array(truths))
+        return Examples(tokens, targets, np.array(truths))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.binary_cross_entropy_with_logits(outputs[:, 0], targets.to(outputs), reduction="none")
@@ -84,6 +84,10 @@ class Reranking(Objective):
 
     def outputs(self, network: Any, examples: Examples) -> np.ndarray:
         return ranked(_by_query(network.outputs(examples.tokens)[:, 0], examples.truths), examples.truths)
+
+    def answer_rows(self, model: Any, rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        truths = np.array(rows.to_list())
+        return ranked(_by_query(model.outputs(all_texts(rows))[:, 0], truths), truths), truths
 
     def references(self, trial: Trial) -> dict[str, Callable[[], np.ndarray]]:
         truths = trial.examples.truths

@@ -24,11 +24,21 @@ from ...data.inputs import texts_or_words
 from ...data.task import Task, column, listed_classes
 from ...models.loading import require_labels
 from ...models.source import Source
-from ...models.tokens import Tokens, ragged
+from ...models.tokens import StockTokenizer, Tokens, ragged
 from ..base import Evidence, Examples, Listing, Objective, Predictions, Trial, class_listing
 from ..metrics import f1_of
 from .rows import WORDS, as_iob2, holds_tags, tagging_task
-from ...serving.tags import entities_in, is_chunked, joined_words, tag_windows, tagged, word_spans, words_in
+from qresearch.serving.tags import (
+    TagServer,
+    best_tags,
+    entities_in,
+    is_chunked,
+    joined_words,
+    tag_windows,
+    tagged,
+    word_spans,
+    words_in,
+)
 
 # %% ../../../nbs/api/objectives/tagging/objective.ipynb #1cd64857
 def finer_tags(
@@ -68,6 +78,7 @@ class Tagging(Objective):
     head, pipeline_tag, needs_encoder, yields_to_labels = "tokens", "token-classification", True, True
     defaults, lr_factor, follows_language = {"max_length": 128, "lazy_embeddings": True}, 2.0, True
     refuses = {"distill_hidden": "it compares the states of one classified token"}
+    scores_answers = True
     reference_names = {"lookup": "each word's commonest tag in training"}
     recognizes, read = staticmethod(holds_tags), staticmethod(tagging_task)
 
@@ -99,6 +110,13 @@ class Tagging(Objective):
             )
         return self
 
+    def keep_labels(self, names: list[str], source: Source) -> None:
+        self.labels, self.spare_labels = [*self.labels, *names], names
+
+    @property
+    def head_labels(self) -> list[str]:
+        return self.labels
+
     def teacher_order(self, teacher: Source) -> list[int]:
         return require_labels(teacher, self.labels, "teacher")[: len(self.labels)]
 
@@ -106,9 +124,8 @@ class Tagging(Objective):
         self, tokenizer: PreTrainedTokenizerBase, texts: list[tuple[str, list]]
     ) -> tuple[Tokens, list[list[int]]]:
         "With the numbers of each text's spans that have a token."
-        (backend := tokenizer.backend_tokenizer).no_truncation()
-        backend.no_padding()
-        found = [tag_windows(backend, text, spans, self.about["max_length"]) for text, spans in texts]
+        reader = StockTokenizer(tokenizer)
+        found = [tag_windows(reader, text, spans, self.about["max_length"]) for text, spans in texts]
         rows = [
             {"input_ids": ids, "targets": [0 if at in places else -1 for at in range(len(ids))]}
             | ({"token_type_ids": [0] * len(ids)} if "token_type_ids" in tokenizer.model_input_names else {})
@@ -137,7 +154,8 @@ class Tagging(Objective):
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         wanted = targets[:, : outputs.shape[1]].long()
-        return nn.functional.cross_entropy(outputs.transpose(1, 2), wanted, ignore_index=-1, reduction="none").sum(1)
+        taught = outputs[:, :, : outputs.shape[2] - len(self.spare_labels)]
+        return nn.functional.cross_entropy(taught.transpose(1, 2), wanted, ignore_index=-1, reduction="none").sum(1)
 
     def imitation_loss(self, outputs: Tensor, teachers: Tensor, weights: Tensor, temperature: float) -> Tensor:
         target = torch.einsum("t,trlc->rlc", weights, (teachers[:, :, : outputs.shape[1]] / temperature).softmax(3))
@@ -154,27 +172,23 @@ class Tagging(Objective):
             found.append(logits[np.arange(logits.shape[1]) < part.lengths[:, None]][part.fields["targets"] >= 0])
         return np.split(np.concatenate(found), np.cumsum(list(map(len, read)), dtype=int))[:-1]
 
-    def _answer(self, given: Any, logits: np.ndarray, read: list[int]) -> dict[str, Any]:
-        return tagged(
-            given, {word: self.labels[best] for word, best in zip(read, logits.argmax(1), strict=True)}, self.labels
-        )
+    def _scored(self, words: list[str], truth: list[str], read: list[int], logits: np.ndarray) -> tuple:
+        "A row of the outputs, from the `logits` of the words that were `read`."
+        known = [(at, self.labels.index(truth[word])) for at, word in enumerate(read) if truth[word] in self.labels]
+        chances = log_softmax(logits, axis=1) if known else logits
+        tags = tagged(words, best_tags(read, logits, self.labels), self.labels)["prediction"]
+        return scored_tags(tags, truth, is_chunked(self.labels), -sum(chances[place] for place in known))
 
     def outputs(self, network: Any, examples: Examples) -> np.ndarray:
         every = self._logits(network, examples.tokens, [truth["read"] for truth in examples.truths])
-        found, ids, chunked = [], {tag: at for at, tag in enumerate(self.labels)}, is_chunked(self.labels)
-        for logits, truth in zip(every, examples.truths, strict=True):
-            chances = (
-                zip(log_softmax(logits, axis=1), (truth["tags"][word] for word in truth["read"]), strict=True)
-                if len(logits)
-                else ()
-            )
-            loss = -sum(row[ids[tag]] for row, tag in chances if tag in ids)
-            found.append(
-                scored_tags(
-                    self._answer(truth["words"], logits, truth["read"])["prediction"], truth["tags"], chunked, loss
-                )
-            )
-        return np.array(found, _OUTPUT)
+        rows = zip(examples.truths, every, strict=True)
+        return np.array([self._scored(row["words"], row["tags"], row["read"], logits) for row, logits in rows], _OUTPUT)
+
+    def answer_rows(self, model: TagServer, rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        sentences = list(_sentences(rows))
+        read = zip(sentences, model.word_logits([words for words, _ in sentences]), strict=True)
+        outputs = np.array([self._scored(*sentence, *answer) for sentence, answer in read], _OUTPUT)
+        return outputs, np.array([{"words": words, "tags": tags} for words, tags in sentences])
 
     def score(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         right, said, meant, words_right, words, loss = (outputs[name].sum() for name in _COUNTS)
@@ -208,11 +222,6 @@ class Tagging(Objective):
             (cell.split() if isinstance(cell, str) else list(map(str, cell))) or None
             for cell in cells or [""] * len(table)
         ]
-
-    def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
-        given = texts_or_words(inputs)
-        tokens, read = self._windows(tokenizer, [joined_words(words_in(row)) for row in given])
-        return list(map(self._answer, given, self._logits(network, tokens, read), read))
 
     def single_inputs(self, rows: Dataset) -> list:
         return column(rows, "tokens")
