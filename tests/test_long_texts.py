@@ -63,9 +63,10 @@ def test_a_model_of_short_texts_reads_all_of_a_long_one_unless_told_to_truncate(
 
 def test_a_reranker_scores_a_passage_by_its_best_window(jobs):
     model = qr.load(qr.run(**jobs["rerank"]))
-    halves = ["the " * 12, "good " * 12]
-    whole, *parts = model.predict([("was", "".join(halves)[4:]), *(("was", half) for half in halves)])
-    assert whole == pytest.approx(max(parts), abs=1e-4) and abs(parts[0] - parts[1]) > 0.01
+    words = ["the"] * 12 + ["good"] * 12
+    passages = [" ".join(words), *(" ".join(words[at : at + 12]) for at in (0, 6, 12))]
+    whole, *windows = model.predict([("was", passage) for passage in passages])
+    assert whole == pytest.approx(max(windows), abs=1e-4) and max(windows) - windows[0] > 0.01
 
 
 def test_a_stored_run_goes_on_truncating():
@@ -78,7 +79,9 @@ def test_a_stored_run_goes_on_truncating():
 
 @pytest.mark.parametrize("family", ["bert", "albert", "llama"])
 def test_windows_in_parts_have_the_outputs_and_gradients_of_one_pass(monkeypatch, family):
-    tokens = tokenize(toy_tokenizer(), ["good", "the bad " * 40, "was good " * 9], 12, "confident")
+    tokens = tokenize(
+        toy_tokenizer(), ["good", "the bad " * 40, "was good " * 9], 12, {"length": 12, "pooling": "best"}
+    )
     network, gradients = networks.Classifier(toy_model(family).eval()), []
     for most in (4096, 24):
         monkeypatch.setattr(networks, "_WINDOW_TOKENS", most)

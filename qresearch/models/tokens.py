@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from ..config.files import Result
 from .cache import WORTH_CACHING, cached_arrays
 from ..serving.tokens import Encoded, TextTokenizer
 from ..serving.windows import pool_rows
@@ -194,11 +195,11 @@ def ragged(rows: list[dict[str, Any]], truncated: list[bool] | None = None) -> T
 
 
 def _token_arrays(
-    tokenizer: PreTrainedTokenizerBase, inputs: list, max_length: int, windows: bool, skipped_id: int | None
+    tokenizer: PreTrainedTokenizerBase, inputs: list, max_length: int, window: int | None, skipped_id: int | None
 ) -> dict[str, np.ndarray]:
     reader, parts = StockTokenizer(tokenizer), list[dict[str, np.ndarray]]()
     for start in range(0, max(len(inputs), 1), 4096):
-        read = reader.sequences(inputs[start : start + 4096], max_length, windows, skipped_id)
+        read = reader.sequences(inputs[start : start + 4096], max_length, window, skipped_id)
         part: dict[str, np.ndarray] = {
             "input_ids": np.fromiter(chain.from_iterable(read.ids), np.int32),
             "lengths": np.array([len(ids) for ids in read.ids], np.int64),
@@ -211,11 +212,15 @@ def _token_arrays(
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _from_arrays(arrays: dict[str, np.ndarray], windows: str | None) -> Tokens:
+def _length(windows: Result | None) -> int | None:
+    return windows["length"] if windows else None
+
+
+def _from_arrays(arrays: dict[str, np.ndarray], windows: Result | None) -> Tokens:
     fields = {name: arrays[name] for name in MODEL_FIELDS if name in arrays}
     sequences = Tokens(fields, arrays["lengths"], arrays["truncated"])
     if windows and len(sequences) > len(arrays["counts"]):
-        return Windows(sequences, arrays["counts"], windows)
+        return Windows(sequences, arrays["counts"], windows["pooling"])
     return sequences
 
 
@@ -223,11 +228,11 @@ def tokenize(
     tokenizer: PreTrainedTokenizerBase,
     inputs: list,
     max_length: int,
-    windows: str | None = None,
+    windows: Result | None = None,
     skipped_id: int | None = None,
 ) -> Tokens:
-    "`inputs` are texts, or pairs of texts. Long ones are truncated, unless `windows` names a rule to pool them by."
-    return _from_arrays(_token_arrays(tokenizer, inputs, max_length, bool(windows), skipped_id), windows)
+    "`inputs` are texts, or pairs of texts. Long ones are truncated, unless `windows` has a `length` and `pooling`."
+    return _from_arrays(_token_arrays(tokenizer, inputs, max_length, _length(windows), skipped_id), windows)
 
 # %% ../../nbs/api/models/tokens.ipynb #fefc246b
 def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -238,13 +243,13 @@ def cached_tokens(
     tokenizer: PreTrainedTokenizerBase,
     inputs: list,
     max_length: int,
-    windows: str | None = None,
+    windows: Result | None = None,
     skipped_id: int | None = None,
 ) -> Tokens:
     "As `tokenize`, once for all the runs that use these texts and this tokenizer."
     if len(inputs) < WORTH_CACHING or not tokenizer.is_fast:
         return tokenize(tokenizer, inputs, max_length, windows, skipped_id)
     tokenizer("")  # Clears any truncation and padding, which the digest includes.
-    reading = max_length, bool(windows), skipped_id
+    reading = max_length, _length(windows), skipped_id
     key = [tokenizer_digest(tokenizer), tokenizer.model_input_names, tokenizer.truncation_side, reading, inputs]
     return _from_arrays(cached_arrays("tokens", key, lambda: _token_arrays(tokenizer, inputs, *reading)), windows)

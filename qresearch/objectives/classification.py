@@ -73,7 +73,7 @@ class Classification(Supervised):
     parameters = ("shots", "class_weights")
 
     label_kind, chance_name = "classification", "the commonest label"
-    window_pooling = "confident"
+    window_pooling = "best"
 
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         self._named_weights()

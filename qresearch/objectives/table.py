@@ -67,9 +67,11 @@ def objective_for(
     about["data"] = task.fingerprint
     about |= source.reading() if getattr(config, "defaults", None) != 1 or not config.packing else {}
     about |= {name: getattr(config, name) for name in ("max_length", "device_map", "method", "seed", *kind.parameters)}
-    if kind.head == "classifier":
-        about["windows"] = kind.window_pooling if config.long_texts == "windows" else None
-    (objective := kind(task.labels, about)).prepare(task, source, tokenizer)
+    objective = kind(task.labels, about)
+    if kind.head == "classifier" and config.long_texts == "windows":
+        length = objective.window_length(task, source, tokenizer)
+        objective.about["windows"] = {"length": length, "pooling": kind.window_pooling}
+    objective.prepare(task, source, tokenizer)
     return objective
 
 
@@ -84,7 +86,7 @@ def objective_of(source: Source, tokenizer: PreTrainedTokenizerBase, max_length:
     most = min(source.longest or 512, 512, 512 if source.loaded is None else tokenizer.model_max_length)
     about |= {"objective": name, "max_length": most, "longest": source.longest} | OBJECTIVES[name].of_model(source)
     if OBJECTIVES[name].head == "classifier" and "objective" not in source.saved:
-        about["windows"] = OBJECTIVES[name].window_pooling
+        about["windows"] = {"length": most, "pooling": OBJECTIVES[name].window_pooling}
     about |= source.saved | source.reading()
     about |= {} if max_length is None else {"max_length": checked_length(max_length, source)}
     objective = OBJECTIVES[name](source.labels or [], about)

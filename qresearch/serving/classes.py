@@ -21,14 +21,16 @@ class Scorer(Model):
 
     def outputs(self, inputs: list) -> np.ndarray:
         "A row of logits for each input."
-        about, rule = self.about, self.about.get("windows")
+        about, windows = self.about, self.about.get("windows")
         outputs = np.zeros((len(inputs), len(self.labels) or 1), np.float32)
         for start in range(0, len(inputs), 4096):
             part = inputs[start : start + 4096]
-            read = self.tokenizer.sequences(part, about["max_length"], bool(rule), about.get("skipped_id"))
+            read = self.tokenizer.sequences(
+                part, about["max_length"], windows and windows["length"], about.get("skipped_id")
+            )
             logits = np.array(self.logits(read.ids, read.types), np.float32)
-            if rule and len(logits) > len(part):
-                logits = pool_rows(logits, read.counts, rule)
+            if windows and len(logits) > len(part):
+                logits = pool_rows(logits, read.counts, windows["pooling"])
             outputs[start : start + 4096] = logits
         return outputs
 

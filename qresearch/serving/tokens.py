@@ -109,10 +109,10 @@ class TextTokenizer(ABC):
         return self._frame(2)
 
     def sequences(
-        self, inputs: list, max_length: int, windows: bool = False, skipped_id: int | None = None
+        self, inputs: list, max_length: int, window: int | None = None, skipped_id: int | None = None
     ) -> Sequences:
-        """`inputs` are texts or pairs. One that does not fit is read in `windows`, or else truncated. A decoder
-        classifies its last token that is not `skipped_id`, and needs one token even for an empty text."""
+        """`inputs` are texts or pairs. One that does not fit is read in windows of `window` tokens, or else truncated.
+        A decoder classifies its last token that is not `skipped_id`, and needs one token even for an empty text."""
         made = Sequences([], [], [], [])
         if not inputs:
             return made
@@ -123,8 +123,8 @@ class TextTokenizer(ABC):
             fits = sum(map(len, texts)) <= room
             if fits:
                 parts = [texts]
-            elif windows:
-                parts = row_windows(list(texts), room)
+            elif window:
+                parts = row_windows(list(texts), frame.room(min(window, max_length)))
             else:
                 parts = [truncated_row(list(texts), room, self.keeps_end)]
             for part in parts:
@@ -134,7 +134,7 @@ class TextTokenizer(ABC):
                 made.ids.append(ids or [self.special("eos")[1] or 0])
                 made.types.append(types or [0])
             made.counts.append(len(parts))
-            made.truncated.append(not fits and not windows)
+            made.truncated.append(not fits and not window)
         return made
 
 # %% ../../nbs/api/serving/tokens.ipynb #54a8d886
