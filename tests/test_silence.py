@@ -23,11 +23,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, T5Config, T5ForConditionalGeneration
 
 import qresearch as qr
+from qresearch.config.checksums import seal
 from qresearch.models.architectures import ARCHITECTURES
 from qresearch.models.tokens import ragged
 from qresearch.models.toys import toy_model, toy_texts, toy_tokenizer
 from qresearch.objectives.kg.reader import GraphReader, branched
-from qresearch.training.checkpoints import seal
 
 LABELS = {0: "negative", 1: "positive"}
 

@@ -171,7 +171,7 @@ def test_the_hub_path_on_parquet_files_with_the_hubs_columns(name, monkeypatch, 
         hidden = address[0].endswith("glue") and split.startswith("test") and name != "mrpc"
         labels = [-1 if hidden else index % 2 if names is not values else names[index % 2] for index in range(40)]
         columns = {
-            key: [f"{value} {n}" if isinstance(value, str) else value for n in range(40)]
+            key: [f"{value} {split} {n}" if isinstance(value, str) else value for n in range(40)]
             for key, value in others.items()
         }
         rows = datasets.Dataset.from_dict(columns | {label: labels})
