@@ -151,8 +151,11 @@ class Task:
     def reported(self) -> list[str]:
         "The names of the splits to score on, the headline one first."
         labelled = self.labelled
-        usual: list[str] = [name for name in ("test", "dev") if name in labelled][:1]
-        return [name for name in self.reports if name in labelled] or usual
+        if any(name in labelled for name in self.reports):
+            return [name for name in self.reports if name in labelled]
+        if "test" in labelled:
+            return ["test"]
+        return ["dev"] if "dev" in labelled else []
 
     @property
     def paired(self) -> bool:
