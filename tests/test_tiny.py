@@ -139,10 +139,14 @@ def test_it_is_pruned_trimmed_and_recovered(small, how):
 
 @pytest.mark.slow
 def test_a_pretrained_run_is_fine_tuned_by_its_name(small, corpus):
+    # "good" needs unlike rows to become a token. Each of these fills one block.
+    varied = "".join(f"good bad {number} {number + 10} {number + 20}\n" for number in range(10, 20))
+    Path("corpus.txt").write_text(varied + corpus["task"].read_text())
+    corpus = corpus | {"task": "corpus.txt"}
     first = qr.run(
         **small
         | corpus
-        | {"objective": "mlm", "max_steps": 150, "seed": 1, "max_length": 10, "lr": None, "quantize": ["int8"]}
+        | {"objective": "mlm", "max_steps": 400, "seed": 1, "max_length": 10, "lr": None, "quantize": ["int8"]}
     )
     dense, int8 = (variant["metrics"]["perplexity"] for variant in first.result["variants"].values())
     assert dense < 3 and int8 == pytest.approx(dense, rel=0.1)
