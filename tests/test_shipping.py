@@ -209,3 +209,14 @@ def test_an_export_is_replaced_only_when_asked_and_only_our_files(dense):
     for folder in ("project", dense.path / "int4"):
         with pytest.raises(qr.InputError, match="holds no exported model"):
             qr.export(dense, folder, overwrite=True)
+
+
+def test_evaluate_scores_all_of_a_new_file_and_only_the_test_set_of_the_models_own(dense, reviews):
+    rows = pd.read_csv(reviews)
+    rows.assign(text="new " + rows.text)[:50].to_csv("gold.csv", index=False)
+    for model in (dense, qr.load(dense, "int8"), qr.export(dense, "out")):
+        assert (
+            len(qr.evaluate(model, "gold.csv").truths) == len(qr.evaluate(model, pd.read_csv("gold.csv")).truths) == 50
+        )
+        assert len(qr.evaluate(model, reviews).truths) == dense.result["data"]["rows"]["test"]
+    assert len(qr.evaluate(dense, rows[:2]).truths) == 2

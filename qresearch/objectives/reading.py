@@ -94,8 +94,9 @@ def _registered_task(name: str, load: Callable[[], Task], asked: DataParameters)
     return replace(task, name=name, origin=asked.to_dict() | {"task": name})
 
 
-def task_for(config: DataParameters, rows: Any = None) -> Task:
-    "The task that `config` names, or the one in `rows`: a table, a mapping of splits to tables, or a `Task`."
+def task_for(config: DataParameters, rows: Any = None, lone_split: str = "train") -> Task:
+    """The task that `config` names, or the one in `rows`: a table, a mapping of splits to tables, or a `Task`. A table
+    on its own is the `lone_split`; only `train` is then divided."""
     asked = DataParameters(**{name: getattr(config, name) for name in DATA_PARAMETERS})
     if isinstance(rows, Task):
         return rows
@@ -107,6 +108,8 @@ def task_for(config: DataParameters, rows: Any = None) -> Task:
         raw, facts = find_named(name, named, asked)
     else:
         return _registered_task(name, named, asked)
+    if list(raw.parts) == ["train"] and lone_split != "train":
+        raw = replace(raw, parts={lone_split: raw.parts["train"]})
     task = replace(read_task(raw), **facts, origin=asked.to_dict() if rows is None else {})
     subset = ["The files are a subset of the data, so the score is not comparable with published ones."] * task.subset
     caveats = (*task.caveats, *(note for note in task.notes if isinstance(note, Caveat)))

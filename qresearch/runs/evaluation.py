@@ -6,7 +6,9 @@
 __all__ = ['Evaluation', 'prediction_rows', 'scoring_objective', 'answer_rows', 'replies_of', 'evaluate']
 
 # %% ../../nbs/api/runs/evaluation.ipynb #161308ec
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,15 +16,16 @@ import numpy as np
 from datasets import Dataset
 
 from ..backends.given import as_predictor
-from ..backends.predictor import Predictor
+from ..backends.predictor import Predictor, folder_of_variant
 from ..config.errors import InputError, listing
-from ..config.files import Result, digest
-from ..config.parameters import Config, parse_value
+from ..config.files import DESCRIPTION, Result, digest, read_stored
+from ..config.parameters import Config, DataParameters, parse_value
+from ..config.values import is_named
 from ..data.splits import assign_splits, sample_rows
 from ..data.task import Task
 from ..objectives.base import Objective, Predictions, Replies
 from ..objectives.metrics import interval, resampled
-from ..objectives.reading import load_task
+from ..objectives.reading import load_task, task_for
 from ..objectives.table import OBJECTIVES, objective_on
 from ..report.answer import effect
 from ..report.page import bullets, headline, join, table
@@ -45,6 +48,7 @@ class Evaluation:
     fingerprint: str = ""
     notes: Sequence[str] = ()
     replies: Replies | None = None
+    held_out: bool = False
 
     @classmethod
     def of(
@@ -134,6 +138,33 @@ def replies_of(predictor: Predictor, objective: Objective, rows: Dataset, count:
         return objective.replies(predictor.network, predictor.tokenizer, sample_rows(rows, count, 0)) if count else None
 
 
+def _trained_on(model: Any) -> str | None:
+    "The fingerprint of the data that `model` was made from, if its files say."
+    if isinstance(model, Predictor):
+        folder = model.source.folder
+    elif isinstance(model, str | os.PathLike) and os.path.isdir(os.path.expanduser(model)):
+        folder = folder_of_variant(model, None)
+    else:
+        return None
+    if folder is None:
+        return None
+    return read_stored(folder / DESCRIPTION).get("data") or read_stored(folder.parent / "run.json").get("data")
+
+
+def _task_to_score(task: Any, model: Any, held_out: bool) -> tuple[Task, bool]:
+    """All the rows of a lone table are its test set, unless `held_out` rows are wanted or `model` was trained on that
+    very table. With it comes whether the table was split."""
+    if held_out:
+        return load_task(task), True
+    if fingerprint := _trained_on(model):
+        with suppress(InputError):  # Too few rows to split, so it is another table.
+            if (divided := load_task(task)).fingerprint == fingerprint:
+                return divided, True
+    if is_named(task):
+        return task_for(DataParameters(task=task), lone_split="test"), False
+    return task_for(DataParameters(), task, lone_split="test"), False
+
+
 def evaluate(
     model: Any,
     task: Any,
@@ -148,9 +179,11 @@ def evaluate(
     device: str = "auto",
     reply_rows: int = Config.reply_rows,
 ) -> Evaluation:
-    """Score `model`, which is in memory, a `Predictor`, a run or a folder, on the rows that a run would report. To
-    choose between models, give `split='validation'`. `against` is another model's evaluation on the same rows."""
-    task, reply_rows = load_task(task), parse_value("reply_rows", reply_rows)
+    """Score `model`, which is in memory, a `Predictor`, a run or a folder, on all the rows of a file or table. Of a
+    task that has splits, or the table that the model was trained on, only the test set is scored; to choose between
+    models, give `split='validation'`. `against` is another model's evaluation on the same rows."""
+    task, held_out = _task_to_score(task, model, split is not None or getattr(against, "held_out", False))
+    reply_rows = parse_value("reply_rows", reply_rows)
     splits = assign_splits(task, parse_value("limit", limit), parse_value("seed", seed))
     named = {"validation" if name == "selection" else name: rows for name, rows in splits.labelled().items()}
     named |= {"dev": splits.validation} if splits.selected_on == "dev" else {}
@@ -169,4 +202,4 @@ def evaluate(
         raise InputError("The two models cut these rows into other tokens. Give both one tokenizer and max_length.")
     found = Evaluation.of(objective, outputs, truths, metric, against)
     found = found.with_replies(replies_of(predictor, objective, rows, reply_rows), against)
-    return replace(found, rows=described, fingerprint=fingerprint, notes=[*task.caveats, *notes])
+    return replace(found, rows=described, fingerprint=fingerprint, notes=[*task.caveats, *notes], held_out=held_out)
