@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from qresearch.analyses.pruning import compare_pruning
     from qresearch.analyses.range_test import range_test
     from qresearch.analyses.tiny import compare_tiny
-    from qresearch.backends.exporting import export
     from qresearch.backends.predictor import Predictor, load
     from qresearch.backends.quantizers import quantize, register_quantizer
     from qresearch.benchmarks.races import benchmark
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from qresearch.runs.entry import run
     from qresearch.runs.evaluation import Evaluation, evaluate
     from qresearch.runs.experiment import Experiment
+    from qresearch.runs.exporting import export
     from qresearch.runs.labelling import predict_file
     from qresearch.runs.listing import list_runs
     from qresearch.runs.record import Run, open_run
@@ -48,14 +48,13 @@ if TYPE_CHECKING:
     from qresearch.studies.study import Study, compare
     from qresearch.studies.sweep import sweep
 
-import_module("qresearch.moved")
 __version__ = "0.1.0"
 _HOMES = {
     "analyses.outliers": ("outliers",),
     "analyses.pruning": ("compare_pruning",),
     "analyses.range_test": ("range_test",),
     "analyses.tiny": ("compare_tiny",),
-    "backends.exporting": ("export",),
+    "runs.exporting": ("export",),
     "backends.predictor": ("Predictor", "load"),
     "backends.quantizers": ("quantize", "register_quantizer"),
     "benchmarks.races": ("benchmark",),

@@ -26,7 +26,7 @@ AWKWARD = [
     ),
     *(
         b"a[SEP]b [UNK] [MASK",
-        b"good " * 5000,
+        b"good " * 900 + "the cat, мир [SEP] 42 was".encode() * 20,
         b"x" * 100,
         b"x" * 101,
         b"good\xff\xc3 \xe2\x82 bad\xf0\x9f",
@@ -57,8 +57,10 @@ int main(void) {
 #endif
         for (int i = 0; i < MODEL_OUTPUTS; i++) printf("%.7g ", scores[i]);
         printf(";");
-        for (int i = 0, count = tokenize(texts[0], lengths[0], texts[1], lengths[1], &second); i < count; i++)
-            printf("%d ", buffer.ids[i]);
+        Text row[2] = {{texts[0], lengths[0], 0, 0, 0, 0}, {texts[1], lengths[1], 0, 0, 0, 0}};
+        for (size_t window = 0, windows = plan_windows(row); window < windows; window++)
+            for (int i = 0, count = tokenize(row, window, windows, &second); i < count; i++)
+                printf("%d ", buffer.ids[i]);
         printf("\n");
         free(texts[0]);
         free(texts[1]);
@@ -102,7 +104,7 @@ CASES = [
     ("static-lstm", "pairs", {}),
     ("static", "pairs", {"teacher": True}),
     ("static", "scores", {}),
-    ("nano-embedder", "texts", {}),
+    ("nano-embedder", "texts", {"long_texts": "truncate"}),
     ("nano-embedder-conv", "pairs", {}),
     ("embbert-nano", "pairs", {"input_scales": "per_token", "sparsity": 0.9, "pruning": "magnitude"}),
     ("small-bert", "pairs", {}),
@@ -127,8 +129,13 @@ def test_c_gives_the_tokens_and_the_scores_of_the_variant(toys, plain, case):
     for variant in ("int8", "int4"):
         names, classes, scores, ids = answers_in_c(run, variant, rows)
         predictor = qr.load(run, variant)
-        assert ids == [predictor._served.tokenizer.encode(*row).ids or [0] for row in decoded]
-        expected = predictor.outputs(decoded if kind == "pairs" else [text for (text,) in decoded])
+        inputs, windows = (
+            decoded if kind == "pairs" else [text for (text,) in decoded],
+            predictor.served.about.get("windows"),
+        )
+        read = [predictor.served.tokenizer.sequences([row], 41, windows and windows["length"]) for row in inputs]
+        assert ids == [sum(row.ids, []) for row in read]
+        expected = predictor.outputs(inputs)
         if kind != "scores":
             assert names == predictor.labels and "*/" in "".join(names) and (classes == scores.argmax(1)).all()
             expected = softmax(expected, axis=1)

@@ -143,8 +143,10 @@ def learnt_texts(plan):
 
 
 def plan_of(chat, row, **more):
-    for split in ("train", "dev", "test"):
-        write_lines(f"rows/{split}.jsonl", [row, row])
+    write_lines("rows/train.jsonl", [row, row])
+    for split in ("dev", "test"):
+        turns = [{"role": "user", "content": split}, {"role": "assistant", "content": "Yes."}]
+        write_lines(f"rows/{split}.jsonl", [{"messages": turns}] * 2)
     return plan_for(**chat | {"task": "rows", "max_length": 130} | more)
 
 

@@ -4,9 +4,6 @@ import json
 import re
 import runpy
 import shutil
-import sys
-from contextlib import nullcontext
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +13,6 @@ from conftest import ROOT
 from helpers import counting_steps
 
 import qresearch as qr
-from qresearch.moved import MOVED
 
 STORED = ROOT / "tests/stored"
 PROGRAMS = [STORED / "program.py", STORED / "library.py"]
@@ -82,25 +78,6 @@ def test_a_released_program_runs(program, registries):
 
 def test_the_programs_use_every_public_name():
     assert {name for file in PROGRAMS for name in re.findall(r"\bqr\.(\w+)", file.read_text())} == set(qr.__all__)
-
-
-def test_the_first_manuals_extensions_run(toys, registries):
-    Path("settings.ini").write_text(f"[DEFAULT]\nmodel = {toys()}\nsparsity_curve = none\nout = run\n")
-    exec((STORED / "extensions.txt").read_text(), {})
-    variants = qr.open_run("run").result["variants"]
-    assert variants["sparse"]["sparsity"] == variants["half"]["sparsity"] == 0.5
-    shutil.copytree(STORED / "format-1", "data/tickets")
-    for split in ("train", "test"):
-        shutil.copy("data/tickets/rows.csv", f"data/tickets/{split}.csv")
-    assert qr.load_task("tickets", data="data").labels == ["bad", "good"]
-
-
-def test_every_released_module_imports_and_a_moved_one_warns():
-    for name in (STORED / "modules.txt").read_text().split():
-        if moved := name.partition(".")[2] in MOVED:
-            sys.modules.pop(name, None)
-        with pytest.warns(DeprecationWarning, match=f"{name} has moved to") if moved else nullcontext():
-            assert [each for each in vars(import_module(name)) if not each.startswith("_")], name
 
 
 def test_released_parameters_keep_their_names_and_defaults():

@@ -61,6 +61,7 @@ _OWN_FLAGS = {
         "factor": "An outlier has this many times the mean variance",
         "rows": "Training rows to read",
         "tasks": "Several tasks to train on, with commas between them",
+        **_OVERWRITE,
     },
 }
 

@@ -135,6 +135,7 @@ class Task:
     graph: dict[str, Any] = field(default_factory=dict)
     worked_on: dict[str, Dataset] = field(default_factory=dict)
     corpus: Dataset | None = None
+    split_by: dict[str, str | None] = field(default_factory=dict)  # The parameters that chose its splits.
     kept_apart: bool = False
 
     def is_labelled(self, split: Dataset) -> bool:

@@ -115,7 +115,7 @@ def _scores(scores: list[dict[str, Any]]) -> Html:
                 f"On {found['task']} the difference is {'within' if interval[0] <= 0 <= interval[1] else 'beyond'} "
                 f"the noise of {len(ours)} seeds ({span(interval, True)} points)."
             )
-    header = ["score", "epochs", "qresearch: mean (seeds)", "stock Trainer: mean (seeds)", "difference (95% interval)"]
+    header = ["score", "epochs", "qresearch: mean (seeds)", "stock Trainer: mean (seeds)", "difference (seeds' noise)"]
     same = "Both paths train on the same rows with the same settings, and keep their best epoch."
     return join([tag("p", " ".join([same, *sentences])), table(header, rows)]) if rows else Html()
 

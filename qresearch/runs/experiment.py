@@ -18,7 +18,7 @@ from typing import Any, Self
 from ..backends.predictor import Predictor, load
 from ..config.checksums import is_intact
 from ..config.errors import InputError, listing, refuse
-from ..config.files import Result, atomic_write, content_hash, weight_files
+from ..config.files import Result, atomic_write, content_hash, digest, weight_files
 from ..config.messages import quiet, say
 from ..config.parameters import Config, takes_parameters
 from ..config.process import is_rank_zero
@@ -29,7 +29,7 @@ from ..models.adapters import stored_bytes
 from ..models.hardware import restoring_process
 from ..models.layers import blocks
 from ..models.memory import describe_model, named_by, save_copy
-from ..models.source import Source
+from ..models.source import BUILT_IN, Source
 from ..report.compression import zeros_figure
 from ..report.learning import learning_curves
 from ..report.page import Html, headline, join, table
@@ -285,6 +285,10 @@ class Experiment:
     def _fit(self) -> Trained:
         plan, scratch, events = self._plan, self.path / "checkpoints", self._events
         checkpoints = plan.trainings / training_key(plan) if plan.trainings else scratch
+        if plan.source.revision == BUILT_IN:  # Its tokenizer is learnt anew, and a checkpoint fits only its own.
+            if any(checkpoints.glob("step-*")):
+                say("The checkpoints here were made with another tokenizer, so training starts again.", warning=True)
+            checkpoints /= f"tokens-{digest(plan.tokenizer.get_vocab())}"
         origin = self._dense_twin() if starts_from_twin(plan) else plan.source
         if follows_recipe(plan.config):
             plan = plan.as_student(origin)

@@ -121,6 +121,8 @@ def check_folder(folder: Path, identity: Identity | None) -> None:
         return
     if not _is_run(folder):
         raise InputError(f"{folder} holds files that are not a run. Choose another out, or empty it.")
+    if not set(made_by_run(folder)) - {folder / "events.jsonl"}:  # What is left is the user's.
+        return
     if identity and (difference := _difference(stored_run(folder), identity)):
         raise InputError(f"{folder} holds a run with {difference}. Choose another out, or give overwrite=True.")
 
@@ -170,7 +172,7 @@ def _variant_names(folder: Path) -> tuple[str, ...]:
 
 def checkpoint_files(folder: Path) -> list[Path]:
     "What a run keeps while it is unfinished: its steps, the models that it starts from, and those of its variants."
-    patterns = ("step-*[0-9]", "base", "merged", *_variant_names(folder))
+    patterns = ("step-*[0-9]", "tokens-*/step-*[0-9]", "base", "merged", *_variant_names(folder))
     places = [place for pattern in patterns for place in folder.glob(f"checkpoints/{pattern}")]
     return [file for place in places for file in place.rglob("*") if file.is_file()]
 

@@ -64,7 +64,8 @@ def write_predictions(path: Path, rows: Predictions) -> None:
 
 # %% ../../nbs/api/runs/measure.ipynb #4ad7c536
 def predict_unlabelled(plan: Plan, predictor: Predictor, name: str, answers: Path) -> None:
-    "Write the predictions for the splits that have no labels to the folder `answers`, with GLUE's submission files."
+    """Write the predictions for the splits without labels to the folder `answers`. GLUE's server takes a file for each
+    whole test set, spelt as its training files are, and for STS-B between 0 and 5."""
     submission = plan.task.submission
     for split, everything in plan.splits.unlabelled.items():
         rows = sample_rows(everything, plan.config.limit, plan.config.seed)

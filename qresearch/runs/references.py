@@ -98,7 +98,8 @@ def _makers(plan: Plan, objective: Supervised, scratch: Path) -> dict[str, Calla
         "tfidf": partial(cached_arrays, "references", key, partial(_tfidf, objective, read, validation, reported)),
     }
     if trains and not plan.source.blank:
-        model = [plan.source.revision, config.max_length, config.new_tokens, plan.hardware.precision(config.precision)]
+        model = [plan.source.revision, config.max_length, plan.about.get("windows"), config.new_tokens]
+        model.append(plan.hardware.precision(config.precision))
         key = [*key, *model, config.seed, train._fingerprint, len(plan.head_rows()[0].tokens)]
         makers["frozen"] = partial(
             cached_arrays, "references", key, partial(_frozen, plan, objective, reported, scratch)

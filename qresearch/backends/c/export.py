@@ -42,7 +42,7 @@ extern "C" {{
 extern const char *const {name}_labels[{NAME}_OUTPUTS];
 
 /* {meaning}
-   A text is UTF-8 of any length, and needs no final NUL; its first {NAME}_MAX_TOKENS tokens are read.
+   A text is UTF-8 of any length, and needs no final NUL; {reading}.
    Calls share one static buffer, so only one may run at a time. */
 {signature};
 
@@ -53,12 +53,25 @@ extern const char *const {name}_labels[{NAME}_OUTPUTS];
 #endif
 """
 _PREDICT = """{signature} {{
-    int second, best = 0, count = tokenize(text, length, {pair}, &second);
-    network(count, second, scores);
+    Text texts[2] = {{{{text, length, 0, 0, 0, 0}}, {{{pair}, 0, 0, 0, 0}}}};
+    size_t windows = plan_windows(texts);
+    int best = 0;
+    for (size_t window = 0; window < windows; window++) {{
+        float logits[{NAME}_OUTPUTS];
+        int second, count = tokenize(texts, window, windows, &second);
+        network(count, second, logits);
+        for (int i = 0; i < {NAME}_OUTPUTS; i++) scores[i] = {pooled};
+    }}
     for (int i = 1; i < {NAME}_OUTPUTS; i++) best = scores[i] > scores[best] ? i : best;
 {last}    return best;
 }}
 """
+
+
+_POOLED = {
+    "best": "window && scores[i] > logits[i] ? scores[i] : logits[i]",
+    "mean": "(window ? scores[i] : 0) + logits[i] / (float)windows",
+}
 
 
 def c_name(file: Path) -> str:
@@ -74,12 +87,15 @@ def c_files(predictor: Predictor, file: Path) -> tuple[str, str]:
     layers, write_network = Layers(folder / GRAPH, skeleton), c_writer(source.config)
     assert write_network
     network, tokenizer = write_network(source.config, layers), Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tables, reading = c_tokenizer(tokenizer, paired, about["max_length"], predictor.tokenizer.eos_token_id or 0)
+    windows, empty = about.get("windows") or {"length": 0, "pooling": "best"}, predictor.tokenizer.eos_token_id or 0
+    tables, reading = c_tokenizer(tokenizer, paired, about["max_length"], empty, windows["length"])
     texts = "const char *text, size_t length" + ", const char *pair, size_t pair_length" * paired
     words = {
         "name": name,
         "NAME": name.upper(),
         "signature": f"int {name}_predict({texts}, float scores[{name.upper()}_OUTPUTS])",
+        "reading": "all of it is read" if windows["length"] else f"its first {name.upper()}_MAX_TOKENS tokens are read",
+        "pooled": _POOLED[windows["pooling"]],
         "meaning": "Returns the index of the likeliest label, and fills `scores` with each label's probability."
         if labels
         else "Puts the model's answer into `scores[0]`, and returns 0.",

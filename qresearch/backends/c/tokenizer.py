@@ -14,6 +14,7 @@ from typing import Any
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from .source import c_array, c_constants, c_string
+from ...serving.windows import OVERLAP
 
 # %% ../../../nbs/api/backends/c/tokenizer.ipynb #b7b61638
 def tokenizer_obstacle(tokenizer: Tokenizer) -> str | None:
@@ -64,9 +65,10 @@ def _character_tables(normalizer: dict[str, Any], symbols: dict[str, int], unkno
 
 
 _READING = r"""
-/* Adds a token. Those beyond `room` are only counted. */
+/* Adds a token. Only `room` of them are kept, from the token `skip` on. */
 static void emit(Ids *ids, int id) {
-    if (ids->count < ids->room) ids->first[ids->count] = (uint16_t)id;
+    if (ids->count >= ids->skip && ids->count - ids->skip < ids->room)
+        ids->first[ids->count - ids->skip] = (uint16_t)id;
     ids->count++;
 }
 
@@ -106,11 +108,17 @@ static int special_at(const unsigned char *text, size_t length, size_t *at) {
     return -1;
 }
 
-/* Writes at most `room` ids, and returns how many the text has. */
-static size_t read_text(const char *characters, size_t length, uint16_t *first, size_t room) {
-    const unsigned char *text = (const unsigned char *)characters;
-    Ids ids = {first, room, 0, 0, 0};
-    for (size_t at = 0; at < length;) {
+/* Writes `room` ids from the token `skip` on, which may not be less than in the call before. With no room, it reads
+   to the end and returns how many tokens there are. */
+static size_t read_text(Text *own, uint16_t *first, size_t skip, size_t room) {
+    const unsigned char *text = (const unsigned char *)own->characters;
+    size_t length = own->length;
+    Ids ids = {first, skip, room, own->resume_count, 0, 0};
+    for (size_t at = own->resume_at; at < length;) {
+        if (!ids.letters && !ids.in_word) {
+            if (room && ids.count >= skip + room) break;
+            if (ids.count <= skip) own->resume_at = at, own->resume_count = ids.count;
+        }
         int special = special_at(text, length, &at), spelling;
         if (special >= 0) {
             end_word(&ids);
@@ -245,25 +253,50 @@ static int add_frame(int count, int part) {
     return count;
 }
 
-/* Fills buffer.ids, and returns how many there are. Those of the second text start at `*second`. */
-static int tokenize(const char *text, size_t length, const char *pair, size_t pair_length, int *second) {
-    size_t room = MAX_TOKENS - frame_starts[3], other = PAIRED ? read_text(pair, pair_length, 0, 0) : 0;
-    int count = add_frame(0, 0);
-    size_t own = read_text(text, length, buffer.ids + count, room);
-    if (own + other > room) {
-        size_t shorter = own < other ? own : other;
-        if (shorter > room / 2) shorter = room / 2;
-        own = own > other ? room - shorter : shorter;
-        other = room - own;
+/* Sets the size of each text's part of a window, and returns the number of windows. Without WINDOW_TOKENS, a long
+   row has one, and is truncated. */
+static size_t plan_windows(Text texts[2]) {
+    size_t room = MAX_TOKENS - frame_starts[3], shorter, windows = 1;
+    for (int i = 0; i < 2; i++) texts[i].size = texts[i].tokens = read_text(texts + i, 0, 0, 0);
+    if (texts[0].tokens + texts[1].tokens <= room) return 1;
+    if (WINDOW_TOKENS > 0) room = WINDOW_TOKENS - frame_starts[3];
+    shorter = texts[texts[1].tokens < texts[0].tokens].tokens;
+    if (shorter > room / 2) shorter = room / 2;
+    texts[0].size = texts[0].tokens > texts[1].tokens ? room - shorter : shorter;
+    texts[1].size = room - texts[0].size;
+    for (Text *text = texts; text < texts + 2; text++) {
+        size_t overlap = text->size / 2 < OVERLAP ? text->size / 2 : OVERLAP, count;
+        if (text->tokens <= text->size) text->size = text->tokens;
+        else if (WINDOW_TOKENS > 0 && text->size) {
+            count = (text->tokens - overlap - 1) / (text->size - overlap) + 1;
+            text->size = (text->tokens + (count - 1) * overlap - 1) / count + 1;
+            if (count > windows) windows = count;
+        }
     }
-    *second = count = add_frame(count + (int)own, 1);
-    if (PAIRED) read_text(pair, pair_length, buffer.ids + count, other);
-    count = add_frame(count + (int)other, 2);
+    return windows;
+}
+
+static int add_part(int count, Text *text, size_t window, size_t windows) {
+    size_t spare = text->tokens - text->size, steps = windows > 1 ? windows - 1 : 1;
+    size_t skip = spare / steps * window + spare % steps * window / steps;
+    if (text->size) read_text(text, buffer.ids + count, skip, text->size);
+    return count + (int)text->size;
+}
+
+/* Fills buffer.ids with one window, and returns how many there are. Those of the second text start at `*second`. */
+static int tokenize(Text texts[2], size_t window, size_t windows, int *second) {
+    int count = add_part(add_frame(0, 0), texts, window, windows);
+    *second = count = add_frame(count, 1);
+    count = add_frame(add_part(count, texts + 1, window, windows), 2);
     if (!count) buffer.ids[count++] = EMPTY, *second = 1;
     return count;
 }
 """
-_IDS = "typedef struct { uint16_t *first; size_t room, count; int letters, in_word; } Ids;"
+_IDS = """typedef struct { uint16_t *first; size_t skip, room, count; int letters, in_word; } Ids;
+
+/* `size` of its `tokens` stand in a window. Reading goes on between two words, at the byte `resume_at`. */
+typedef struct { const char *characters; size_t length, tokens, size, resume_at, resume_count; } Text;
+"""
 
 
 def _frames(tokenizer: Tokenizer, paired: bool) -> list[list[int]]:
@@ -275,13 +308,15 @@ def _frames(tokenizer: Tokenizer, paired: bool) -> list[list[int]]:
     return frames
 
 
-def c_tokenizer(tokenizer: Tokenizer, paired: bool, max_length: int, empty: int) -> tuple[str, str]:
-    "Its tables, and the functions that end in `tokenize`. A row without any token gets the id `empty`."
+def c_tokenizer(tokenizer: Tokenizer, paired: bool, max_length: int, empty: int, window: int = 0) -> tuple[str, str]:
+    """Its tables, and the functions that end in `tokenize`. A row without any token gets the id `empty`, and a long one
+    is read in windows of `window` tokens, as `serving.windows` lays them out."""
     described, frames = json.loads(tokenizer.to_str()), _frames(tokenizer, paired)
     tables, split_word = (_bpe, _BPE) if isinstance(tokenizer.model, models.BPE) else (_wordpiece, _WORDPIECE)
     specials = sorted(described["added_tokens"], key=lambda token: -len(token["content"]))
     parts = [
         c_constants(max_tokens=max_length, paired=paired, empty=empty, specials=len(specials)),
+        c_constants(window_tokens=window, overlap=OVERLAP),
         f"static const char *const specials[] = {{{', '.join(c_string(token['content']) for token in specials)}}};",
         c_array("special_ids", [token["id"] for token in specials]),
         c_array("frames", [index for frame in frames for index in frame]),

@@ -19,7 +19,6 @@ import pyarrow as pa
 from datasets import Dataset
 
 from ...config.errors import InputError, listing
-from ...config.files import atomic_write
 from ...data.assembly import assemble
 from ...data.columns import Columns, choose_columns
 from ...data.formats.decoding import File, check_characters
@@ -28,7 +27,7 @@ from ...data.formats.table import Caveat, Table, cell_text
 from ...data.labels import is_number
 from ...data.raw import RawTask, sealed
 from ...data.task import Task, column
-from ...models.cache import cache_file
+from ...models.cache import cache_file, private_write
 from .search import ITSELF
 from ..ranking import Bm25, query_rows
 from ..rerank.columns import QUERIES, holds_judgments, is_ranking, judgment_columns, pair_columns
@@ -81,7 +80,7 @@ def _mapped_corpus(raw: RawTask, path: Path) -> Dataset:
     file, schema = cache_file("documents", key, "arrow"), pa.schema({"id": pa.string(), "text": pa.string()})
     if not file.exists():
         entries = _entries(raw.file(path))
-        with atomic_write(file) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
+        with private_write(file) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
             while lot := list(islice(entries, 10_000)):
                 writer.write_table(pa.Table.from_pylist(lot, schema))
     return sealed(Dataset.from_file(str(file)))

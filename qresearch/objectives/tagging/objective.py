@@ -218,10 +218,7 @@ class Tagging(Objective):
         cells = list(map(structured, table.spelt(name))) if name and table.matches(name) else []
         if not (name and (name in WORDS or name in table.nested)):
             return None
-        return [
-            (cell.split() if isinstance(cell, str) else list(map(str, cell))) or None
-            for cell in cells or [""] * len(table)
-        ]
+        return [cell.split() if isinstance(cell, str) else list(map(str, cell)) for cell in cells or [""] * len(table)]
 
     def single_inputs(self, rows: Dataset) -> list:
         return column(rows, "tokens")
