@@ -153,7 +153,7 @@ def main(quarto: str) -> None:
     listing = "\n\n".join(f"## {title}\n\n{contents(paths)}" for title, paths in chapters.items())
     sidebars = {
         "Tutorials": [copy_notebook(ROOT / path) for path in TUTORIALS],
-        "Manual": [copy_markdown(path) for path in dict.fromkeys(re.findall(r"\((docs/\w+\.md)", table))],
+        "Manual": [copy_markdown(path) for path in dict.fromkeys(re.findall(r"\(((?:docs/)?\w+\.md)", table))],
         "Lessons": [write("lessons.md", titled("Lessons", listing))]
         + [{"section": title, "contents": list(map(copy_notebook, paths))} for title, paths in chapters.items()],
         "API": list(api_pages([path for paths in chapters.values() for path in paths])),

@@ -54,7 +54,8 @@ _VARIANT_FILES = re.compile(
     r"(base/)?((qresearch|(generation_|adapter_|tokenizer_|sentence_bert_|1_Pooling/)?config|tokenizer|modules|vocab"
     r"|added_tokens|special_tokens_map|config_sentence_transformers|model\.safetensors\.index)\.json"
     r"|((compact-|adapter_)?model(-\d+-of-\d+)?|masks)\.safetensors"
-    r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja|predict\.py|graph/[^/]+)"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model|chat_template\.jinja|(predict|static|embbert)\.py"
+    r"|graph/[^/]+)"
 )
 
 
