@@ -151,9 +151,9 @@ def test_what_cannot_be_searched_is_refused(beir, toys, dense):
         qr.run(beir, model=toys(), method="none")
     modules = json.loads(Path(embedder(toys(), "mean"), "modules.json").read_text())
     Path("embedder/modules.json").write_text(
-        json.dumps([*modules, {"path": "2_Dense", "type": "sentence_transformers.models.Dense"}])
+        json.dumps([*modules, {"path": "2_LSTM", "type": "sentence_transformers.models.LSTM"}])
     )
-    with pytest.raises(qr.InputError, match="'Dense' in its modules.json"):
+    with pytest.raises(qr.InputError, match="'LSTM' in its modules.json"):
         qr.run(beir, model="embedder")
     with pytest.raises(qr.InputError, match="for an embedder"):
         qr.load(dense).encode(["good"])

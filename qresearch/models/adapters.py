@@ -27,10 +27,11 @@ from ..config.errors import InputError, suggestion
 from ..config.files import atomic_write
 from ..config.parameters import TrainingParameters
 from .compact import pack_bits, unpack_bits
+from .dense import attach_dense, dense_layers, save_dense
 from .layers import head_names, head_of, linear_layers, matrix, unwrap
-from .loading import load_model, save_description
+from .loading import fold_head, load_model, save_description, stored_dense
 from .patches import import_bitsandbytes
-from .source import Source, find_model
+from .source import SENTENCE_KEYS, Source, find_model
 from .surgery import fitted_class
 
 # %% ../../nbs/api/models/adapters.ipynb #abf300f3
@@ -145,6 +146,7 @@ def merged(model: PeftModel) -> PreTrainedModel:
                 matrix(result.get_submodule(owner)).copy_(applied_weight(layers[owner]))
             else:
                 parameter.copy_(trained[name])
+    attach_dense(result, copy.deepcopy(dense_layers(inner)))
     return result.eval()
 
 # %% ../../nbs/api/models/adapters.ipynb #1e25661b
@@ -177,6 +179,7 @@ def save_adapter(
         config = copy.deepcopy(unwrap(model).config)
         config.architectures = [type(unwrap(model)).__name__]
         config.save_pretrained(draft)
+        save_dense(draft, unwrap(model))
         if masks:
             save_file({name: pack_bits(kept) for name, kept in masks.items()}, draft / MASKS)
         save_description(draft, tokenizer, about | {"base": origin})
@@ -197,6 +200,9 @@ def base_of(adapter: Source) -> Source:
             f"{base.location} has changed since the adapter in {folder} was trained on it. "
             "Restore it, or use the run's merged model."
         )
+    if adapter.head == "embedder":  # The adapter's own folder has all that follows the transformer.
+        base.config.sentence_pooling = adapter.config.sentence_pooling
+        vars(base.config).pop("sentence_dense", None)
     return replace(base.with_head(adapter.head), new_rows=origin.get("new_rows"), device_map=adapter.device_map)
 
 
@@ -207,6 +213,7 @@ def stored_bytes(source: Source) -> int:
 
 def load_adapter(adapter: Source, device: str = "cpu") -> PeftModel:
     import_bitsandbytes()
+    relevant, adapter = adapter.relevant_output, replace(adapter, relevant_output=None)
     base = base_of(adapter)
     base.config.pad_token_id = adapter.config.pad_token_id
     if adapter.saved["base"].get("foreign") and base.labels and len(base.labels) == len(adapter.labels or ()):
@@ -216,6 +223,11 @@ def load_adapter(adapter: Source, device: str = "cpu") -> PeftModel:
         for name, bits in load_file(file).items():
             layer = unwrap(model).get_submodule(name)
             hold_zeros(layer, unpack_bits(bits, applied_weight(layer).shape).to(device))
+    if relevant is not None:
+        fold_head(unwrap(model), relevant)
+    if adapter.head == "embedder":
+        unwrap(model).config.update({key: value for key, value in vars(adapter.config).items() if key in SENTENCE_KEYS})
+        attach_dense(unwrap(model), stored_dense(adapter))
     return model.eval()
 
 

@@ -20,6 +20,7 @@ from ..config.errors import InputError, listing
 from ..config.messages import quiet, say
 from ..config.process import replaced
 from .adapters import is_quantized
+from .dense import save_dense
 from .layers import evaluating, head_among, unwrap
 from .loading import fitted_tokenizer
 from .source import BUILT_IN, Source, find_model
@@ -91,5 +92,6 @@ def save_copy(source: Source, tokenizer: PreTrainedTokenizerBase, folder: Path) 
             model.save_pretrained(folder)
         except (ValueError, RuntimeError) as error:
             raise InputError(f"transformers cannot save {source.location}. {error}") from None
+        save_dense(folder, model)
         tokenizer.save_pretrained(folder)
         return find_model(str(folder), source.trust_remote_code)

@@ -23,6 +23,7 @@ from ..config.errors import InputError
 from ..config.process import replaced
 from .architectures import ARCHITECTURES, first_position
 from .attention import KeysAndValues, Layout, filler_for, packed_attention
+from .dense import dense_layers, vector_width
 from .kernels import fast_kernels, lone_kernels
 from .layers import blocks, evaluating, head_names, head_of, unwrap
 from .lora_kernel import fused_lora
@@ -292,7 +293,7 @@ class Embedder(Network):
     "A vector for each sequence. The `outputs` of groups have a row's vectors end to end."
 
     def blank(self, tokens: Tokens) -> np.ndarray:
-        return np.zeros((len(tokens), unwrap(self.model).config.hidden_size), np.float32)
+        return np.zeros((len(tokens), vector_width(unwrap(self.model).config)), np.float32)
 
     def outputs(self, tokens: Tokens) -> np.ndarray:
         return super().outputs(tokens.flat).reshape(len(tokens), -1) if len(tokens) else self.blank(tokens)
@@ -301,7 +302,10 @@ class Embedder(Network):
         states = self.states(lengths, tokens)[0].float().split(lengths.tolist())
         mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
         padded = nn.utils.rnn.pad_sequence(list(states), batch_first=True)
-        return pooled(padded, mask.long(), **unwrap(self.model).config.sentence_pooling)
+        vectors = pooled(padded, mask.long(), **unwrap(self.model).config.sentence_pooling)
+        for layer in dense_layers(unwrap(self.model)):
+            vectors = layer(vectors)
+        return vectors
 
 # %% ../../nbs/api/models/networks.ipynb #9e37bbc3
 LOGITS_AT_ONCE = 2**24

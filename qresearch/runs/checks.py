@@ -25,11 +25,13 @@ from ..models.adapters import lora_targets
 from ..models.hardware import Hardware
 from ..models.layers import HEADS, blocks, head_names, linear_layers
 from ..models.loading import load_tokenizer, require_head
+from ..models.rerankers import as_reranker
 from ..models.source import Source, find_model
 from ..models.static import StaticConfig
 from ..models.tiny import TINY
 from ..objectives.base import Examples, Objective, Supervised
 from ..objectives.metrics import METRICS, registered_metrics
+from ..objectives.rerank.objective import Reranking
 from ..objectives.table import OBJECTIVES
 from ..quantization.vocabulary import trimming_obstacle
 from .choice import MULTILINGUAL_MODEL
@@ -116,6 +118,17 @@ def check_combination(config: Config, hardware: Hardware) -> None:
     refuse(problems)
 
 # %% ../../nbs/api/runs/checks.ipynb #1ca78e82
+def _check_static(source: Source, config: Config) -> None:
+    lead = f"{source.location} is a static embedder, a table of vectors with no layers"
+    if config.method in ("lora", "qlora"):
+        raise InputError(f"{lead} for LoRA to adapt. Use method='full'.")
+    if config.sparsity or config.model_sparsity or config.keep_parameters:
+        raise InputError(f"{lead} to prune. To make it smaller, use quantize='int4' or trim_vocabulary=True.")
+    for name in config.quantize:
+        if name in ("bnb8", "nf4", "fp4"):
+            raise InputError(f"{lead} for {name} to quantize. Use quantize='int8' or 'int4'.")
+
+
 def checked_skeleton(source: Source, config: Config, kind: type[Objective]) -> PreTrainedModel:
     if kind.needs_encoder and source.config.is_encoder_decoder:
         raise InputError(
@@ -140,7 +153,9 @@ def checked_skeleton(source: Source, config: Config, kind: type[Objective]) -> P
         ) from None
     if not head_names(skeleton) and source.head != "embedder":
         raise InputError(f"Cannot tell the body from the head of {source.location}. Choose another model.")
-    if not linear_layers(skeleton) and not hasattr(source.config, "student"):
+    if source.is_static_embedder:
+        _check_static(source, config)
+    elif not linear_layers(skeleton) and not hasattr(source.config, "student"):
         raise InputError(f"{source.location} has no linear layers outside its head. Choose another model.")
     if config.method in ("lora", "qlora"):
         lora_targets(skeleton, config.lora_targets)
@@ -214,6 +229,11 @@ def finished_model(
 ) -> Source:
     "The `teacher` or `baseline` called `name`."
     source = find_model(name, trusted).with_head(objective.head).numbered_like(objective.labels)
+    if isinstance(objective, Reranking):
+        source = as_reranker(source)
+        if source.saved.get("objective") != objective.about["objective"]:  # It would be opened as a regressor.
+            reading = {key: objective.about[key] for key in ("objective", "windows")} | source.reading()
+            source = replace(source, saved=source.saved | reading)
     if source.only_predicts and role == "teacher":
         raise InputError(
             f"The teacher {name} is an ONNX graph or GGUF. Name the run, or the float model that it was made from."

@@ -19,20 +19,23 @@ from ..backends.base import probe_tokens
 from ..backends.predictor import folder_of_variant
 from ..backends.quantizers import resolve_quantizers
 from ..config.errors import InputError
-from ..config.messages import say
+from ..config.messages import quiet, say
 from ..config.parameters import DEFAULT_MODEL, LATEST_DEFAULTS, Config
 from ..data.splits import Splits, assign_splits, sample_rows
 from ..data.task import Task, all_texts
 from ..data.unlabelled import Row, read_unlabelled
 from ..models.hardware import Hardware, detect_hardware
 from ..models.layers import HEADS
-from ..models.loading import label_order, load_tokenizer
+from ..models.loading import label_order, load_model, load_tokenizer
 from ..models.networks import Network
+from ..models.rerankers import as_reranker, is_language_model
 from ..models.source import Source, find_model
 from ..models.tiny import TINY, named_model, train_bpe
 from ..models.tokens import Tokens
 from ..objectives.base import Examples, Objective, Supervised
+from ..objectives.embedding.objective import Embedding
 from ..objectives.metrics import registered_metrics
+from ..objectives.rerank.objective import Reranking
 from ..objectives.table import OBJECTIVES, objective_for
 from qresearch.runs.checks import (
     check_combination,
@@ -184,6 +187,14 @@ def _student(config: Config, splits: Splits, unlabelled: list[Row]) -> tuple[Sou
     return student_source(str(config.model), config.dimensions, teacher, rows, config.max_length)
 
 
+def _static_lr(source: Source) -> float:
+    """Adam moves a weight by about the learning rate, and a token's row is in few batches. So the rate follows the size
+    of the weights, which differs widely between published tables."""
+    with quiet():
+        table = load_model(source).get_input_embeddings().weight.detach()
+    return float(f"{0.1 * table.square().mean().sqrt():.1g}")
+
+
 def _choice(config: Config, task: Task) -> Choice | None:
     if config.model == "auto" and not any(Path("auto", name).exists() for name in ("config.json", "run.json")):
         if not issubclass(OBJECTIVES[task.objective], Supervised):
@@ -238,6 +249,8 @@ def make_plan(config: Config, task: Task, announce: bool = False) -> Plan:
     source = source or named_model(name, config.dimensions, trusted)
     config = replace(config, max_length=config.max_length or (own_tokenizer and own_tokenizer.model_max_length))
     source = replace(source.with_head(kind.head), blank=config.from_scratch, device_map=config.device_map)
+    if issubclass(kind, Reranking):
+        source = as_reranker(source)
     if config.defaults != 1 or config.method == "none":
         source = source.numbered_like(task.labels)
     skeleton = checked_skeleton(source, config, kind)
@@ -252,9 +265,15 @@ def make_plan(config: Config, task: Task, announce: bool = False) -> Plan:
         splits = replace(splits, reported={"selection": splits.validation}, unlabelled={})
     change = _label_change(config, source, task)
     fresh_head = _needs_head(source, task) and not change
+    if source.is_static_embedder and config.method != "none" and config.lr is None:
+        config = replace(config, lr=_static_lr(source))
     config = with_defaults(config, source, splits, metric, fresh_head, kind, len(unlabelled))
     tokenizer, known, cautions = _tokenizer(config, source, splits, unlabelled, own_tokenizer)
     objective = objective_for(task, source, tokenizer, config)
+    if isinstance(objective, Embedding):
+        objective.reads(tokenizer, splits)
+    if isinstance(objective, Reranking) and is_language_model(source) and not source.blank:
+        cautions.append(f"{name} is a language model, so it got a fresh head, and is not read by a yes or no token.")
     if change:
         objective.keep_labels(change.kept, source)
         cautions += change.notes()

@@ -33,6 +33,7 @@ class StockRunner:
         self.is_embedder = (folder / "modules.json").is_file()
         if self.is_embedder:
             self.model = import_module("sentence_transformers").SentenceTransformer(str(folder), device="cpu")
+            self.is_static = type(self.model[0]).__name__ == "StaticEmbedding"
         else:
             config = transformers.AutoConfig.from_pretrained(folder)
             load = partial(getattr(transformers, config.architectures[0]).from_pretrained, dtype=self.torch.float32)
@@ -49,7 +50,10 @@ class StockRunner:
 
     def _row_logits(self, ids: list[int], types: list[int] | None) -> np.ndarray:
         if self.is_embedder:
-            return self.model(self._inputs(ids, types))["sentence_embedding"][0].numpy()
+            inputs = self._inputs(ids, types)
+            if self.is_static:
+                inputs = {"input_ids": inputs["input_ids"][0], "offsets": self.torch.tensor([0])}
+            return self.model(inputs)["sentence_embedding"][0].numpy()
         output = self.model(**self._inputs(ids, types))
         if "start_logits" in output:
             return np.stack([output.start_logits[0].numpy(), output.end_logits[0].numpy()], 1)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ...models.dense import ACTIVATION_OPERATORS, Dense
 from ...models.layers import head_of, matrix
 from ...quantization.activations import InputGrid
 from ...quantization.grids import Rounded, group_for
@@ -193,6 +194,18 @@ class Graph:
                 return self.node("ms.MatMulIntegerToFloat", *operands, "", bias)
             states = self.node("Mul", self.node("ms.MatMulIntegerToFloat", *operands), own)
         return self.node("Add", states, bias) if bias else states
+
+    def dense(self, layer: Dense, vectors: str) -> str:
+        "An embedder's Dense layer, which stays in fp32."
+        outputs = self.node("MatMul", vectors, layer.linear_weight.t())
+        if layer.linear_bias is not None:
+            outputs = self.node("Add", outputs, layer.linear_bias)
+        outputs = self.node(ACTIVATION_OPERATORS[layer.settings.activation], outputs)
+        if layer.residual_weight is not None:
+            outputs = self.node("Add", outputs, self.node("MatMul", vectors, layer.residual_weight.t()))
+        elif layer.settings.use_residual:
+            outputs = self.node("Add", outputs, vectors)
+        return self.node("LpNormalization", outputs, axis=1) if layer.settings.normalize else outputs
 
     def smoothing_of(self, reader: nn.Module, maker: nn.Module) -> Tensor | None:
         "That of `reader`, if `maker` can divide its outputs by it for nothing."

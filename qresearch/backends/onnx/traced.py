@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from .graph import Graph, output_name
 from .tracing import OURS, outline_of, state_of
+from ...models.dense import dense_layers
 from ...models.layers import head_of
 from ...quantization.recipe import Recipe
 
@@ -51,4 +52,8 @@ def traced_model(model: PreTrainedModel, recipe: Recipe, segment_ids: bool) -> o
             graph.nodes.append(node)
     inputs = [_shaped(value, model) for value in outline.input if value.name not in state]
     ends = {values.get(value.name, value.name): _shaped(value, model) for value in outline.output}
+    for dense in dense_layers(model):
+        vectors, end = ends.popitem()
+        shape: list[str | int] = ["rows", dense.settings.out_features]
+        ends[graph.dense(dense, vectors)] = helper.make_tensor_value_info(end.name, onnx.TensorProto.FLOAT, shape)
     return graph.finished(inputs, ends)

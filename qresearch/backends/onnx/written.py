@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from .embbert import EmbBertWriter
 from .graph import HIDDEN, Graph, output_name
 from ...models.architectures import ACTIVATION, ARCHITECTURES, first_position
+from ...models.dense import dense_layers, vector_width
 from ...models.embbert import EmbBertConfig
 from ...models.layers import blocks, head_of, matrix, output_layer
 from ...models.networks import can_pack
@@ -202,7 +203,10 @@ class _Writer:
             logits = self.node("Squeeze", self.through(self.paths.classifier, states), [1])
             return logits, ["rows", self.config.num_labels]
         if self.head == "embedder":
-            return self.pooled(states, **self.config.sentence_pooling), ["rows", self.config.hidden_size]
+            vectors = self.pooled(states, **self.config.sentence_pooling)
+            for layer in dense_layers(self.model):
+                vectors = self.graph.dense(layer, vectors)
+            return vectors, ["rows", vector_width(self.config)]
         if self.head == "tokens":
             return self.graph.product(output_layer(self.model), states), ["rows", "tokens", self.config.num_labels]
         if self.head == "span":

@@ -23,9 +23,11 @@ from transformers import PreTrainedTokenizerBase
 
 from ...config.files import Result, holds_graph
 from ...config.messages import say
+from ...data.splits import Splits
 from ...data.task import Task, column, labels_of, texts_of
+from ...models.dense import vector_width
 from ...models.layers import head_names, unwrap
-from ...models.pooling import write_sentence_files
+from ...models.pooling import family_prompts, write_sentence_files
 from ...models.source import Source
 from ...models.tokens import Groups, StockTokenizer, Tokens, tokenize
 from ..base import Chart, Evidence, Examples, Objective, Predictions, Trial
@@ -82,6 +84,16 @@ def _groups(rows: Dataset) -> list[tuple[str, ...]]:
     return [group[:size] for group in found]
 
 
+def _truncation_notes(result: Result) -> list[str]:
+    counts = (result["data"].get("facts") or {}).get("documents", {})
+    return [
+        f"{count['truncated']:,} of the {count['documents']:,} documents that the {split} queries search were "
+        f"truncated to {result['config']['max_length']:,} tokens."
+        for split, count in counts.items()
+        if count["truncated"]
+    ]
+
+
 class Embedding(Objective):
     metrics = (*SCORES, "spearman", "pearson", "loss")
     head, pipeline_tag, before, few_rows = "embedder", "sentence-similarity", "the starting model", 30
@@ -95,6 +107,7 @@ class Embedding(Objective):
     trains_on_its_loss, reference_names = False, {"bm25": "BM25"}
     recognizes, read = staticmethod(holds_positives), staticmethod(embedding_task)
     corpus: Dataset | None = None
+    _read: tuple[PreTrainedTokenizerBase, Splits] | None = None
 
     @classmethod
     def metrics_for(cls, task: Task) -> tuple[str, ...]:
@@ -102,21 +115,47 @@ class Embedding(Objective):
 
     @classmethod
     def of_model(cls, source: Source) -> dict[str, Any]:
-        own = source.sentence_settings()
-        found = {
-            "prompts": own.get("prompts", {"query": "", "document": ""}),
-            "similarity": own.get("similarity", "cosine"),
+        own, config = source.sentence_settings(), source.config
+        about = {"prompts": own.get("prompts", {}), "similarity": own.get("similarity", "cosine")}
+        if not any(about["prompts"].values()):
+            about["prompts"] = family_prompts(source.name)
+        if own:
+            about["max_length"] = min(own["max_length"], source.longest or 8192)
+        about |= {name: source.saved[name] for name in ("prompts", "similarity") if name in source.saved}
+        about |= {"pooling": config.sentence_pooling, "width": vector_width(config), "paired": False}
+        unusual = {
+            "dense": getattr(config, "sentence_dense", None),
+            "lower_case": getattr(config, "sentence_lower_case", None),
+            "static": source.is_static_embedder,
         }
-        found |= {"max_length": min(own["max_length"], source.longest or 8192)} if own.get("max_length") else {}
-        found |= {name: source.saved[name] for name in ("prompts", "similarity") if name in source.saved}
-        return found | {"pooling": source.config.sentence_pooling, "width": source.config.hidden_size, "paired": False}
+        return about | {name: value for name, value in unusual.items() if value}
 
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         self.about |= {name: value for name, value in self.of_model(source).items() if name != "max_length"}
-        self.about["prompts"] = {
-            kind: self.about[f"{kind}_prompt"] or own for kind, own in self.about["prompts"].items()
-        }
+        given = {kind: self.about[f"{kind}_prompt"] for kind in ("query", "document")}
+        self.about["prompts"] = self.about["prompts"] | {kind: text for kind, text in given.items() if text is not None}
         self.corpus = task.corpus
+
+    def reads(self, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> None:
+        "Note the splits of a run, for its `facts`."
+        self._read = tokenizer, splits
+
+    def _truncated(self, tokenizer: PreTrainedTokenizerBase, documents: Iterator[str]) -> int:
+        reader, count = StockTokenizer(tokenizer), 0
+        while part := list(islice(documents, 2048)):
+            count += sum(reader.sequences(prompted(part, "document", self.about), self.about["max_length"]).truncated)
+        return count
+
+    def facts(self) -> dict[str, Any]:
+        "For each split, the `documents` that its queries search, and how many of them are `truncated`."
+        if self._read is None:
+            return {}
+        (tokenizer, splits), counts = self._read, {}
+        for name, rows in splits.labelled().items():
+            if "documents" in rows.column_names:
+                ids, documents, _ = self._searched(rows)
+                counts[name] = {"documents": len(ids), "truncated": self._truncated(tokenizer, documents())}
+        return {"documents": counts}
 
     def on_task(self, task: Task) -> Self:
         (found := copy.copy(self)).corpus = task.corpus
@@ -162,7 +201,8 @@ class Embedding(Objective):
 
     @property
     def _sharpness(self) -> float:
-        return SHARPNESS if self.about["similarity"] == "cosine" or self.about["pooling"]["normalize"] else 1
+        last_step = self.about.get("dense", [self.about["pooling"]])[-1]
+        return SHARPNESS if self.about["similarity"] == "cosine" or last_step["normalize"] else 1
 
     def _scores(self, outputs: Tensor, rows: int) -> Tensor:
         "Each row's first text against the others of every row."
@@ -299,7 +339,7 @@ class Embedding(Objective):
                 f"A row is a query, and speeds count queries and documents. MRR and recall are of the first {DEPTH} "
                 "documents."
             )
-            return [lead, *rank_evidence(result["main"], predictions)]
+            return [lead, *_truncation_notes(result), *rank_evidence(result["main"], predictions)]
         truth, said = ([row[key] for row in predictions[:1500]] for key in ("label", "prediction"))
         caption = f"Only the order of {result['main']}'s similarities is scored."
         return [Chart("scatter", truth, said, "judged similarity", "similarity of the vectors", caption)]

@@ -6,9 +6,10 @@
 __all__ = ['ranked', 'Reranking']
 
 # %% ../../../nbs/api/objectives/rerank/objective.ipynb #e829dbac
+import copy
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ...config.files import Result
 from ...data.task import Task, all_texts
+from ...models.rerankers import relevant_output
 from ...models.source import Source
 from ..base import Evidence, Examples, Objective, Predictions, Trial
 from ..ranking import Bm25, missed_first, rank_evidence, ranking_scores
@@ -61,11 +63,25 @@ class Reranking(Objective):
     window_pooling, scores_answers = "best", True
     reference_names = {"bm25": "BM25", "frozen": "the cosine of a frozen embedder"}
     recognizes, read = staticmethod(holds_judgments), staticmethod(rerank_task)
+    _relevant: int | None = None  # Of two logits, for a model that was opened as a classifier.
 
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         "Unless it is told otherwise, sentence-transformers puts a sigmoid on our scores."
         source.config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
         self.about["starts_ranking"] = source.labels == []
+
+    def matched_to(self, labels: list[str], source: Source) -> Self:
+        relevant = relevant_output(source)
+        if relevant is None:
+            return super().matched_to(labels, source)
+        matched = copy.copy(self)
+        matched.labels, matched._relevant = [], relevant
+        return matched
+
+    def _scores(self, logits: np.ndarray) -> np.ndarray:
+        if self._relevant is None:
+            return logits[:, 0]
+        return logits[:, self._relevant] - logits[:, 1 - self._relevant]
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
         tokens = self.tokens(tokenizer, all_texts(rows), training)
@@ -83,11 +99,11 @@ class Reranking(Objective):
         ) * temperature**2
 
     def outputs(self, network: Any, examples: Examples) -> np.ndarray:
-        return ranked(_by_query(network.outputs(examples.tokens)[:, 0], examples.truths), examples.truths)
+        return ranked(_by_query(self._scores(network.outputs(examples.tokens)), examples.truths), examples.truths)
 
     def answer_rows(self, model: Any, rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
         truths = np.array(rows.to_list())
-        return ranked(_by_query(model.outputs(all_texts(rows))[:, 0], truths), truths), truths
+        return ranked(_by_query(self._scores(model.outputs(all_texts(rows))), truths), truths), truths
 
     def references(self, trial: Trial) -> dict[str, Callable[[], np.ndarray]]:
         truths = trial.examples.truths
