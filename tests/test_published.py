@@ -172,7 +172,9 @@ def test_truncated_documents_of_a_corpus_are_counted(toys, plain):
     write_lines("beir/corpus.jsonl", [{"_id": f"d{at}", "text": text} for at, text in enumerate(texts)])
     write_lines("beir/queries.jsonl", [{"_id": at, "text": f"the {at}"} for at in range(10)])
     Path("beir/qrels").mkdir()
-    Path("beir/qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\n" + "".join(f"{at}\td{at}\t1\n" for at in range(10)))
+    Path("beir/qrels/test.tsv").write_text(
+        "query-id\tcorpus-id\tscore\n" + "".join(f"{at}\td{at}\t1\n" for at in range(10))
+    )
     run = qr.run("beir", model=publish(*transformer(toys())), method="none", **plain)
     assert run.result["data"]["facts"]["documents"] == {"test": {"documents": 40, "truncated": 7}}
     assert "7 of the 40 documents that the test queries search were truncated to 24 tokens" in page(run)

@@ -299,9 +299,9 @@ class Embedder(Network):
         return super().outputs(tokens.flat).reshape(len(tokens), -1) if len(tokens) else self.blank(tokens)
 
     def forward(self, lengths: Tensor, **tokens: Tensor) -> Tensor:
-        states = self.states(lengths, tokens)[0].float().split(lengths.tolist())
+        states = self.states(lengths, tokens)[0].float()
         mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
-        padded = nn.utils.rnn.pad_sequence(list(states), batch_first=True)
+        padded = states.new_zeros(*mask.shape, states.shape[1]).index_put((mask,), states)
         vectors = pooled(padded, mask.long(), **unwrap(self.model).config.sentence_pooling)
         for layer in dense_layers(unwrap(self.model)):
             vectors = layer(vectors)
