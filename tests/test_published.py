@@ -15,7 +15,6 @@ from tokenizers import normalizers
 from transformers import BertTokenizer
 
 import qresearch as qr
-from qresearch.backends.onnx.standalone import write_script
 from qresearch.models.toys import save_toy, toy_texts, toy_tokenizer
 
 TEXTS = [*toy_texts(4), "The GOOD Cat", "good [SEP] BAD", "", " ", "the was " * 300 + "good " * 300]
@@ -63,7 +62,6 @@ def assert_kept_everywhere(jobs, published, method, **more):
         assert_vectors(folder, reference, errors.get(variant, 1e-4))
         if variant == "dense":
             assert_vectors(folder, folder)
-            write_script(folder, "embedding", "embedder", ["sentence-transformers"])
         if variant in ("dense", "int8", "int4"):
             predict = runpy.run_path(str(folder / "predict.py"))["predict"]
             np.testing.assert_allclose(predict(TEXTS), qr.load(run, variant).encode(TEXTS), atol=1e-4)

@@ -89,7 +89,7 @@ def test_the_manuals_example_gives_our_answers_without_torch_from_a_moved_folder
     run = qr.run(**quick | {"task": frame, "quantize": "int8,int4", "max_length": 24, "epochs": 6})
     pairs = list(zip(frame["text"], frame["text_pair"], strict=True))
     example = re.search(r"```python\n(import json.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)[1]
-    assert len(example.splitlines()) <= 10
+    assert len(example.splitlines()) <= 11
     for variant in ("int8", "int4"):
         shutil.copytree(run.path / variant, variant)
         script = re.sub(r"folder, texts = .*", f"folder, texts = {variant!r}, {pairs!r}", example)

@@ -55,12 +55,12 @@ def python(code, *arguments, executable=sys.executable, **options):
     return subprocess.check_output([executable, "-I", *code, *arguments], text=True, **options)
 
 
-def test_the_light_path_gives_the_objectives_answers(served):
+def test_an_onnx_folder_answers_alike_before_and_after_it_is_opened_in_full(served):
     for name, (folder, inputs) in served.items():
         model = qr.load(folder)
         light = model.predict_details(inputs)
         assert "objective" not in vars(model), name
-        assert light == model.objective.answers(model.network, model.tokenizer, inputs) and model.predict([]) == []
+        assert model.objective and light == model.predict_details(inputs) and model.predict([]) == []
     chat = qr.load(served["chat"][0])
     assert chat.predict([[{"role": "user", "content": "??"}]]) == chat.predict(["??"])
     for name, inputs, words in (

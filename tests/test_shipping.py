@@ -6,6 +6,7 @@ import re
 import runpy
 import shutil
 import subprocess
+import sys
 import venv
 from pathlib import Path
 from unittest.mock import patch
@@ -146,6 +147,12 @@ def test_predict_py_runs_in_new_environments_from_its_requirements(made):
     snippet = re.search(r"```python\n(import json, numpy.*?)```", (ROOT / "docs/deploying.md").read_text(), re.S)[1]
     printed = subprocess.check_output([python, "-I", "-c", snippet.replace("my-run/int8", "classes")], text=True)
     assert printed.count("'") == 4
+
+
+def test_a_tiny_models_predict_py_runs_its_own_code_without_qresearch(quick):
+    run = qr.run(**quick | {"model": "static-conv", "max_steps": 3, "max_length": 16})
+    answers = subprocess.check_output([sys.executable, "-I", qr.export(run, "out") / "predict.py", *TEXTS, *LONG])
+    assert_same([json.loads(line) for line in answers.splitlines()], qr.load(run).predict_details(TEXTS + LONG))
 
 
 def test_predict_py_refuses_damaged_weights_and_a_lone_text_for_a_pair(made):

@@ -321,7 +321,8 @@ def check_names(names: Iterable[str], known: Iterable[str]) -> None:
 def parse_value(name: str, value: Any) -> Any:
     "`value` as parameter `name` holds it. `None` is the empty list where that is allowed, and else the default."
     default, kind = PARAMETERS[name].default, PARAMETERS[name].metadata["kind"]
-    if value is None or (default is None and isinstance(value, str) and value.strip() in ("", "None")):
+    unset = ("None",) if kind is VERBATIM else ("", "None")
+    if value is None or (default is None and isinstance(value, str) and value.strip() in unset):
         with suppress(ValueError):
             return kind.parse([]) if isinstance(default, tuple) else default
         return default

@@ -99,9 +99,9 @@ def task_for(config: DataParameters, rows: Any = None, lone_split: str = "train"
     on its own is the `lone_split`; only `train` is then divided."""
     asked = DataParameters(**{name: getattr(config, name) for name in DATA_PARAMETERS})
     if isinstance(rows, Task):
-        for name in ("split_by", "split_by_time"):
-            if getattr(asked, name) and getattr(asked, name) != rows.split_by.get(name):
-                raise InputError(f"This Task has been split already. Give {name} to qr.load_task.")
+        for key in ("split_by", "split_by_time"):
+            if getattr(asked, key) and getattr(asked, key) != rows.split_by.get(key):
+                raise InputError(f"This Task has been split already. Give {key} to qr.load_task.")
         return rows
     if rows is not None:
         raw, facts = find_in_memory(rows, asked)
@@ -113,7 +113,7 @@ def task_for(config: DataParameters, rows: Any = None, lone_split: str = "train"
         return _registered_task(name, named, asked)
     if list(raw.parts) == ["train"] and lone_split != "train":
         raw = replace(raw, parts={lone_split: raw.parts["train"]})
-    facts["split_by"] = {"split_by": asked.split_by, "split_by_time": asked.split_by_time}
+    facts = facts | {"split_by": {"split_by": asked.split_by, "split_by_time": asked.split_by_time}}
     task = replace(read_task(raw), **facts, origin=asked.to_dict() if rows is None else {})
     subset = ["The files are a subset of the data, so the score is not comparable with published ones."] * task.subset
     caveats = (*task.caveats, *(note for note in task.notes if isinstance(note, Caveat)))

@@ -93,8 +93,9 @@ def _include_base(source: Source, draft: Path, target: Path) -> dict:
 
 
 def _stock_packages(source: Source) -> list[str] | None:
-    "What runs a checkpoint without qresearch; `None` if nothing does, as for a tiny architecture."
-    if not hasattr(transformers, type(source.skeleton()).__name__):
+    "What runs a checkpoint without qresearch; `None` if predict.py cannot."
+    is_stock = source.is_static_embedder or hasattr(transformers, type(source.skeleton()).__name__)
+    if not is_stock and (source.head != "classifier" or source.is_adapter):
         return None
     packages = ["torch", at_least("transformers")]
     if source.head == "embedder":

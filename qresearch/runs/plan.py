@@ -176,7 +176,7 @@ def _own_tokenizer(source: Source, splits: Splits, unlabelled: list[Row]) -> Pre
     assert splits.train is not None
     rows = all_texts(sample_rows(splits.train, 200_000, seed=0)) + unlabelled[:200_000]
     segment_ids = hasattr(source.config, "type_vocab_size")
-    return train_bpe([text for row in rows for text in row], source.config.vocab_size, segment_ids)
+    return train_bpe([" ".join(row) for row in rows], source.config.vocab_size, segment_ids)
 
 
 def _student(config: Config, splits: Splits, unlabelled: list[Row]) -> tuple[Source, PreTrainedTokenizerBase]:

@@ -7,14 +7,15 @@ __all__ = ['CHECKSUMS', 'checksum_of', 'stored_checksums', 'damage']
 
 # %% ../../nbs/api/serving/damage.ipynb #647e12cb
 import json
+import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
 # %% ../../nbs/api/serving/damage.ipynb #f0109342
 CHECKSUMS = "checksums.json"
-# Users edit these, and they hold no part of the model.
-_NOT_CHECKED = ("README.md", "predict.py", "requirements.txt", "adapter_config.json")
+# Users edit these, as they do to rename the labels. Only the configs are needed to load the model.
+_EDITED = re.compile(r"README\.md|requirements\.txt|\w+\.py|(base/)?(adapter_)?config\.json")
 
 
 def checksum_of(file: Path) -> int:
@@ -41,10 +42,11 @@ def damage(folder: Path) -> str | None:
     if checksums is None:
         return f"{folder / CHECKSUMS} is damaged"
     for name, checksum in checksums.items():
-        if name in _NOT_CHECKED:
+        may_be_edited = _EDITED.fullmatch(name)
+        if may_be_edited and not name.endswith(".json"):
             continue
         if not (folder / name).is_file():
             return f"{folder / name} is missing"
-        if checksum_of(folder / name) != checksum:
+        if not may_be_edited and checksum_of(folder / name) != checksum:
             return f"{folder / name} is damaged or was edited: its checksum differs"
     return None

@@ -25,6 +25,16 @@ def _adapted(folder: Path, base: dict[str, Any], config: Any, load: Any) -> Any:
     return import_module("peft").PeftModel.from_pretrained(model, str(folder))
 
 
+def _checkpoint(folder: Path, transformers: Any) -> Any:
+    "A tiny or static classifier has its code in the folder, beside predict.py."
+    (name,) = json.loads((folder / "config.json").read_bytes())["architectures"]
+    if not hasattr(transformers, name):
+        return transformers.AutoModelForSequenceClassification.from_pretrained(folder, trust_remote_code=True)
+    load = partial(getattr(transformers, name).from_pretrained, dtype="float32")
+    base = json.loads((folder / "qresearch.json").read_bytes()).get("base")
+    return _adapted(folder, base, transformers.AutoConfig.from_pretrained(folder), load) if base else load(folder)
+
+
 class StockRunner:
     "The checkpoint in `folder`, on the CPU."
 
@@ -35,11 +45,9 @@ class StockRunner:
             self.model = import_module("sentence_transformers").SentenceTransformer(str(folder), device="cpu")
             self.is_static = type(self.model[0]).__name__ == "StaticEmbedding"
         else:
-            config = transformers.AutoConfig.from_pretrained(folder)
-            load = partial(getattr(transformers, config.architectures[0]).from_pretrained, dtype=self.torch.float32)
-            base = json.loads((folder / "qresearch.json").read_bytes()).get("base")
-            self.model = _adapted(folder, base, config, load) if base else load(folder)
-        self.takes_types = "token_type_ids" in transformers.AutoTokenizer.from_pretrained(folder).model_input_names
+            self.model = _checkpoint(folder, transformers)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self.takes_types = "token_type_ids" in tokenizer.model_input_names
         self.model.eval().requires_grad_(False)
 
     def _inputs(self, ids: list[int], types: list[int] | None) -> dict[str, Any]:
