@@ -41,7 +41,11 @@ def test_the_deciding_words_count_wherever_they_stand(quick, objective):
     rows, new = documents(180, 0), documents(30, 1)
     rows["label"] = (rows.label == "good") * 1.0 if objective == "regression" else rows.label
     splits = {"train": rows[:150], "dev": rows[150:165], "test": rows[165:]}
-    run = qr.run(**quick | {"task": splits, "quantize": "int8", "epochs": 6}, max_length=32, objective=objective)
+    run = qr.run(
+        **quick | {"task": splits, "quantize": "int8", "epochs": 14, "select_by": "loss"},
+        max_length=32,
+        objective=objective,
+    )
     assert (
         run.result["data"]["splits"]["train"]["in_windows"] == 1
         and "several windows" in run.report().save().read_text()

@@ -92,6 +92,7 @@ def test_a_finished_model_is_matched_to_the_task_by_label_name(dense, quick):
         parameter.data = parameter.data.flip(0)
     model.config.id2label, model.config.label2id = {0: "POSITIVE", 1: "Negative"}, {"POSITIVE": 0, "Negative": 1}
     model.save_pretrained(folder)
+    (folder / "checksums.json").unlink()
     scored = qr.run(**quick | {"model": folder, "method": "none"})
     assert scored.predictions() == dense.predictions() and scored.result["training"]["steps"] == 0
 
