@@ -54,10 +54,10 @@ def opened_parts(source: Source, packing: bool, device: str, tokenizer: Any, ser
         backend = kind(placed, objective, hardware, packing, served and served.runner)
     serving = serving_for(objective.about["objective"], objective.head)
     served = served or serving.model(objective.about, source.labels or [], StockTokenizer(tokenizer), backend.network)
-    found = {"source": source, "labels": source.labels or [], "tokenizer": tokenizer, "objective": objective}
-    found |= {"backend": backend, "model": backend.model, "network": backend.network, "device": backend.device}
-    found |= {"served": served, "_serving": serving, "_answers_itself": _answers_itself(objective)}
-    return found | {"_threads": hardware.threads}
+    parts = {"source": source, "labels": source.labels or [], "tokenizer": tokenizer, "objective": objective}
+    parts |= {"backend": backend, "model": backend.model, "network": backend.network, "device": backend.device}
+    parts |= {"served": served, "_serving": serving, "_answers_itself": _answers_itself(objective)}
+    return parts | {"_threads": hardware.threads}
 
 
 def weight_bytes(source: Source) -> int:

@@ -24,9 +24,9 @@ def in_batches(network: Network, tokens: Tokens, read: Callable[[dict[str, Tenso
     sequences, was_training = tokens.flat, network.training
     batches = sequences.sorted_batches(2048 if network.device.type == "cpu" else 16384)
     with network.eval().running():
-        found = [read(sequences.batch(rows, network.device)).float().cpu() for rows in batches]
+        parts = [read(sequences.batch(rows, network.device)).float().cpu() for rows in batches]
     network.train(was_training)
-    return tokens.pooled(torch.cat(found).numpy()[np.argsort(np.concatenate(batches))], "mean")
+    return tokens.pooled(torch.cat(parts).numpy()[np.argsort(np.concatenate(batches))], "mean")
 
 
 def mean_features(model: nn.Module, tokens: Tokens, matmul: str = "default") -> np.ndarray:

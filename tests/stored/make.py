@@ -14,7 +14,7 @@ import pandas as pd
 import qresearch as qr
 from qresearch.config.files import remove
 from qresearch.models.toys import save_toy
-from qresearch.studies.ladder import ladder
+from qresearch.studies.shrink.ladder import ladder
 
 TEXTS = ["good good", "the bad bad", "was the 7"]
 SHARED = {
@@ -45,7 +45,7 @@ def main(folder):
     os.chdir(folder)
     Path("settings.ini").write_text("[DEFAULT]\n")
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 16, "num_hidden_layers": 1}
-    save_toy(Path("toy"), max_position_embeddings=16, vocab_size=200, **sizes)
+    save_toy(Path("toy"), max_position_embeddings=16, vocab_size=600, **sizes)
     words = ["good", "bad"] * 20
     pd.DataFrame({"text": [f"{n} {word} {word}" for n, word in enumerate(words)], "label": words}).to_csv(
         "rows.csv", index=False
@@ -60,7 +60,8 @@ def main(folder):
         qr.shrink(**CALLS["shrink"], out="shrink")
     outputs = {name: qr.load(run, name).outputs(TEXTS).tolist() for name in run.result["variants"]}
     Path("expected.json").write_text(json.dumps({"calls": CALLS, "texts": TEXTS, "outputs": outputs}, indent=1) + "\n")
-    for pattern in ("**/report.html", "**/README.md", "**/.lock", "*/trainings"):  # None is needed to open them.
+    # None of these is needed to open them.
+    for pattern in ("**/report.html", "**/README.md", "**/predict.py", "**/.lock", "*/trainings"):
         for path in list(Path().glob(pattern)):
             remove(path)
 

@@ -125,14 +125,14 @@ class Tagging(Objective):
     ) -> tuple[Tokens, list[list[int]]]:
         "With the numbers of each text's spans that have a token."
         reader = StockTokenizer(tokenizer)
-        found = [tag_windows(reader, text, spans, self.about["max_length"]) for text, spans in texts]
+        every = [tag_windows(reader, text, spans, self.about["max_length"]) for text, spans in texts]
         rows = [
             {"input_ids": ids, "targets": [0 if at in places else -1 for at in range(len(ids))]}
             | ({"token_type_ids": [0] * len(ids)} if "token_type_ids" in tokenizer.model_input_names else {})
-            for windows in found
+            for windows in every
             for ids, places in windows
         ]
-        return ragged(rows), [[span for _, places in windows for span in places.values()] for windows in found]
+        return ragged(rows), [[span for _, places in windows for span in places.values()] for windows in every]
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
         sentences, chunked = list(_sentences(rows)), is_chunked(listed_classes(rows.features["tags"]))
