@@ -1,6 +1,5 @@
 """Extractive question answering, through the one path."""
 
-import numpy as np
 import pytest
 from helpers import page, plan_for, write_lines
 
@@ -63,17 +62,15 @@ def test_on_real_squad_a_span_decodes_to_its_answer_and_a_cut_answer_gets_none(r
     for row, truth in zip(rows, examples.truths, strict=True):
         start = row["answers"]["answer_start"][0]
         end = start + len(row["answers"]["text"][0])
-        for window in truth["windows"]:
-            batch, (first, last) = examples.tokens.batch(np.array([window])), examples.targets[window]
-            inside = batch["allowed"].nonzero()[1:, 0]
-            seen = int(batch["first_char"][inside[0]]), int(batch["end_char"][inside[-1]])
+        for window, (first, last) in zip(truth["windows"], truth["spans"], strict=True):
+            seen = window.offsets[window.inside][0, 0], window.offsets[window.inside][-1, 1]
             if seen[0] <= start and end <= seen[1]:
-                assert batch["first_char"][first] <= start < batch["end_char"][first]
-                assert batch["first_char"][last] < end <= batch["end_char"][last]
+                assert window.offsets[first, 0] <= start < window.offsets[first, 1]
+                assert window.offsets[last, 0] < end <= window.offsets[last, 1]
             else:
                 assert (first, last) == (0, 0)
                 cut += seen[0] < end and start < seen[1]
-    assert cut > 20
+    assert cut > 20 and examples.targets.tolist() == [list(span) for row in examples.truths for span in row["spans"]]
 
 
 @pytest.mark.slow
