@@ -10,7 +10,7 @@ __all__ = ['LOGITS_AT_ONCE', 'can_pack', 'Network', 'Classifier', 'SpanFinder', 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ from .layers import blocks, evaluating, head_names, head_of, unwrap
 from .lora_kernel import fused_lora
 from .patches import using_attention
 from .pooling import pooled
-from .tokens import MODEL_FIELDS, Tokens, ragged
+from .tokens import MODEL_FIELDS, Tokens
 from ..serving.language import Reply
 from ..serving.spans import RULED_OUT
 from ..serving.windows import pool_windows
@@ -80,9 +80,9 @@ def can_pack(model: nn.Module) -> bool:
 
 # %% ../../nbs/api/models/networks.ipynb #7ef1ddcd
 def _as_tokens(ids: list[list[int]], types: list[list[int]] | None) -> Tokens:
-    if types is None:
-        return ragged([{"input_ids": row} for row in ids])
-    return ragged([{"input_ids": row, "token_type_ids": kinds} for row, kinds in zip(ids, types, strict=True)])
+    fields = {"input_ids": ids} if types is None else {"input_ids": ids, "token_type_ids": types}
+    flat = {name: np.fromiter(chain.from_iterable(rows), np.int32) for name, rows in fields.items()}
+    return Tokens(flat, np.fromiter(map(len, ids), np.int64), np.zeros(len(ids), bool))
 
 
 class Network(nn.Module):
