@@ -86,7 +86,9 @@ def test_the_float_graph_follows_unusual_settings(family, settings):
 
 def test_the_manuals_example_gives_our_answers_without_torch_from_a_moved_folder(quick):
     frame = pd.read_csv(quick["task"]).assign(text_pair="the was " * 20)
-    run = qr.run(**quick | {"task": frame, "quantize": "int8,int4", "max_length": 24, "epochs": 6})
+    run = qr.run(
+        **quick | {"task": frame, "quantize": "int8,int4", "max_length": 24, "epochs": 6}, long_texts="truncate"
+    )
     pairs = list(zip(frame["text"], frame["text_pair"], strict=True))
     example = re.search(r"```python\n(import json.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)[1]
     assert len(example.splitlines()) <= 11

@@ -235,7 +235,7 @@ def test_a_default_is_said_first_and_never_replaced(reviews, capfd):
     ):
         qr.run(pairs)
     assert f"{choice.PAIR_MODEL} (328 MB), since the rows are pairs" in capfd.readouterr().err
-    assert fetched.call_count == 1
+    assert {call.args[0] for call in fetched.call_args_list} == {choice.PAIR_MODEL}
 
 
 def test_real_rows_get_the_model_for_their_language(real_data):
