@@ -32,7 +32,6 @@ FOLDER = Path(__file__).parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
 FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-FIRST_DEFAULTS = {"defaults": 1}  # See "Editions of the defaults" in docs/training.md.
 NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
 SCOREBOARD = {
@@ -111,7 +110,6 @@ REPORTS = {
         [
             {"methods": "gradual,static,rigl,magnitude,wanda,sparsegpt,structured"}
             | {"epochs": "0.2,0.3,0.7,0.8", "lr": "7e-4,3e-4", "out": "runs/sparsity-minilm"}
-            | FIRST_DEFAULTS
         ],
     ),
     "quantization": Entry(

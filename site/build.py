@@ -135,7 +135,7 @@ def api_pages(lessons: list[Path]) -> Iterator[str]:
 
 
 def gallery() -> str:
-    shutil.copytree(ROOT / "reports", SOURCE / "reports", ignore=shutil.ignore_patterns("*.py", "index.html"))
+    shutil.copytree(ROOT / "reports", SOURCE / "reports", ignore=shutil.ignore_patterns("*.py", "tools", "index.html"))
     reports = runpy.run_path(str(ROOT / "reports/make.py"))["REPORTS"]
     rows = (f"| [{name}](reports/{name}.html) | {entry.about} |" for name, entry in reports.items())
     return write("gallery.md", titled("Reports", "\n".join(["| Report | What it shows |", "| --- | --- |", *rows])))

@@ -10,7 +10,7 @@ from functools import cache
 @cache
 def processes():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["qresearch.studies.sweep", "qresearch.benchmarks.contender"])
+    context.set_forkserver_preload(["qresearch.studies.sweep"])
     return context
 
 

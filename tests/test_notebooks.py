@@ -89,7 +89,7 @@ def test_the_benchmark_runs_every_contender(toys, reviews):
     small |= {"chat_tasks": talk, "chat_model": toys("llama", head="causal")}
     small |= {"model": toys(), "score_model": toys(), "tasks": reviews, "score_tasks": reviews, "graphs": "bert"}
     # Here, and not in a kernel, its interpreters can be forked.
-    with patch("qresearch.benchmarks.races.subprocess", Mock(Popen=ForkedPython)):
+    with patch("reports.tools.benchmark.subprocess", Mock(Popen=ForkedPython)):
         execute_report("benchmark", small)
     result = json.loads(Path("runs/benchmark/benchmark.json").read_text())
     assert {len(found["speeds"]) for race in result["races"] for found in race["contenders"].values()} == {2}

@@ -17,9 +17,9 @@ from helpers import interrupted_after
 
 import qresearch as qr
 from qresearch.backends.quantizers import QUANTIZERS, Quantizer
-from qresearch.benchmarks.peers import stock_model
 from qresearch.config.checksums import seal
 from qresearch.runs.plan import make_plan
+from reports.tools.peers import stock_model
 
 
 class Trap:

@@ -12,13 +12,13 @@ import pytest
 from helpers import counting_steps, interrupted_after
 
 import qresearch as qr
-from qresearch.benchmarks.scoreboard import scoreboard
 from qresearch.config.files import weight_files
 from qresearch.runs import learning
 from qresearch.studies.shrink.budget import Budget
 from qresearch.studies.shrink.ladder import ladder
-from qresearch.studies.shrink.resampling import holding_rates
 from qresearch.training.trainer import RaggedTrainer
+from reports.tools.resampling import holding_rates
+from reports.tools.scoreboard import scoreboard
 
 RUNGS = ("quantized", "trimmed", "static-conv 32", "embbert", "slim 2×8×16")
 

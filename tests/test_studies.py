@@ -17,6 +17,7 @@ from qresearch.report.style import look
 from qresearch.runs.sparse_recipe import LONGER
 from qresearch.sparsity.table import PRUNINGS
 from qresearch.training.trainer import RaggedTrainer
+from reports.tools.pruning import compare_pruning
 
 
 @pytest.mark.slow
@@ -38,13 +39,13 @@ def test_pruning_methods_are_compared_from_one_dense_run(toys, reviews):
             == cell["metrics"]["accuracy"] - task["dense"]["variants"]["dense"]["metrics"]["accuracy"]
         )
     with patch.object(RaggedTrainer, "train", side_effect=AssertionError("trained again")):
-        assert "structured, 50%" in qr.compare_pruning(**small).save().read_text()
+        assert "structured, 50%" in compare_pruning(**small).save().read_text()
 
 
 @pytest.mark.slow
 def test_the_recipe_is_compared_as_users_get_it_and_over_seeds(toys, reviews):
     small = {"tasks": str(reviews), "model": toys(), "methods": "recipe,magnitude", "sparsities": 0.9, "limit": 32}
-    page = qr.compare_pruning(**small, seeds="0,1", precision="fp32").save().read_text()
+    page = compare_pruning(**small, seeds="0,1", precision="fp32").save().read_text()
     (task,) = json.loads(Path("runs/sparsity/sparsity.json").read_text())["tasks"]
     assert len(list(Path("runs/sparsity").glob("*/result.json"))) == 6 and "the seeds and of the rows" in page
     assert task["cells"][0]["steps"] == math.ceil(LONGER * task["dense"]["training"]["steps"])
@@ -59,7 +60,7 @@ def test_the_recipe_is_compared_as_users_get_it_and_over_seeds(toys, reviews):
 
 def test_a_structured_sparsity_out_of_reach_is_refused_before_any_run(toys, reviews):
     with pytest.raises(qr.InputError, match=r"cannot reach sparsity 0.99 .* Ask for that\.$"):
-        qr.compare_pruning(tasks=str(reviews), model=toys(), structured_sparsities="0.5,0.99")
+        compare_pruning(tasks=str(reviews), model=toys(), structured_sparsities="0.5,0.99")
     assert not list(Path("runs").glob("sparsity/*"))
 
 

@@ -12,6 +12,7 @@ from helpers import counting_steps
 import qresearch as qr
 from qresearch.cli.main import main
 from qresearch.studies.shrink.ladder import ladder
+from reports.tools.pruning import compare_pruning
 
 KINDS = ["sweep", "shrink", "search"]
 
@@ -125,11 +126,11 @@ def test_the_command_says_how_to_ship_the_winner(toys, caplog, capsys):
 
 def test_an_analysis_takes_the_advice_too_and_keeps_earlier_results(toys):
     call = {"tasks": "a/reviews.csv", "model": toys(), "methods": "magnitude", "sparsities": 0.5, "limit": 16}
-    qr.compare_pruning(**call).save()
+    compare_pruning(**call).save()
     edit_rows()
     with pytest.raises(qr.InputError, match="give overwrite=True"):
-        qr.compare_pruning(**call)
-    qr.compare_pruning(**call | {"sparsities": 0.6}, overwrite=True)
+        compare_pruning(**call)
+    compare_pruning(**call | {"sparsities": 0.6}, overwrite=True)
     assert sorted(file.name for file in Path("runs/sparsity").glob("earlier/*/*")) == ["sparsity.html", "sparsity.json"]
 
 

@@ -21,6 +21,7 @@ from qresearch.models.tiny import TINY, tiny_source
 from qresearch.objectives.lm.blocks import SentencePairs
 from qresearch.runs.learning import training_rows
 from qresearch.training.probes import NextSentence
+from reports.tools.tiny import compare_tiny
 
 SMALL = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 2, "kernel_size": 4}
 
@@ -241,9 +242,9 @@ def test_the_study_compares_every_way_of_training(toys, reviews, corpus):
     given |= {"corpus": corpus["task"], "corpus_epochs": 1, "epochs": 2, "teacher_epochs": 1, "augment": 1}
     given |= {"static": "static"}
     with pytest.raises(qr.InputError, match="which models lacks"):
-        qr.compare_tiny(**given | {"student": "embbert"})
+        compare_tiny(**given | {"student": "embbert"})
     Path("settings.ini").write_text("[DEFAULT]\ncalibration_rows = 8\n")
-    text = qr.compare_tiny(**given).save().read_text()
+    text = compare_tiny(**given).save().read_text()
     (task,) = json.loads(Path("runs/tiny/tiny.json").read_text())["tasks"]
     scratch, *others = task["ways"]["rows"]
     for row in others:
@@ -257,8 +258,8 @@ def test_the_study_compares_every_way_of_training(toys, reviews, corpus):
     other = str(shutil.copy(reviews, "other.csv"))
     given |= {"tasks": [reviews, other], "augment": "1,0", "static": []}
     with pytest.raises(qr.InputError, match="which student_tasks lacks"):
-        qr.compare_tiny(**given | {"student_tasks": [reviews], "pretrained_tasks": other})
-    text = qr.compare_tiny(**given | {"pretrained_tasks": [reviews]}).save().read_text()
+        compare_tiny(**given | {"student_tasks": [reviews], "pretrained_tasks": other})
+    text = compare_tiny(**given | {"pretrained_tasks": [reviews]}).save().read_text()
     ways = [task["ways"] for task in json.loads(Path("runs/tiny/tiny.json").read_text())["tasks"]]
     assert [(len(way["rows"]), way["augment"]) for way in ways] == [(4, 1), (2, 0)]
     assert text.count("pretraining changes the score by") == 1

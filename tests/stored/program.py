@@ -45,19 +45,10 @@ assert qr.run(**small.config).result["variants"][small.best.variant]["bytes"] > 
 assert qr.outliers("run", rows=16, out="outliers").report().save().is_file()
 assert qr.range_test(task="rows.csv", model="toy", steps=10).suggested > 0
 
-# These take minutes, and have tests of their own. Here each must still know its parameters, and so reach the task.
-for function, parameters in [
-    (qr.shrink, {"task": "absent.csv", "max_drop": 1, "max_bytes": 1e6, "min_speedup": 2, "minutes": 1, "margin": 1}),
-    (qr.benchmark, {"tasks": "absent.csv", "model": "toy", "rounds": 2, "steps": 1, "seeds": "0,1"}),
-    (qr.compare_pruning, {"tasks": "absent.csv", "methods": "wanda", "sparsities": 0.5, "structured_sparsities": 0.5}),
-    (
-        qr.compare_tiny,
-        {"corpus": "absent.csv", "tasks": "rows.csv", "models": "embbert", "teacher": "toy", "augment": 1},
-    ),
-]:
-    try:
-        function(**parameters)
-    except qr.InputError as error:
-        assert "absent.csv" in str(error), error
-    else:
-        raise AssertionError(function)
+# This takes minutes, and has tests of its own. Here it must still know its parameters, and so reach the task.
+try:
+    qr.shrink(task="absent.csv", max_drop=1, max_bytes=1e6, min_speedup=2, minutes=1, margin=1)
+except qr.InputError as error:
+    assert "absent.csv" in str(error), error
+else:
+    raise AssertionError("shrink accepted a missing file")

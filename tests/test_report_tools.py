@@ -1,0 +1,108 @@
+"""The code behind our own reports, in reports/tools. Whole studies run beside the tests of what they study."""
+
+from pathlib import Path
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from datasets import Dataset
+
+import qresearch as qr
+from qresearch.config.parameters import Config
+from qresearch.data.task import inputs_of
+from qresearch.models.networks import Classifier
+from qresearch.models.patches import make_portable
+from qresearch.models.toys import toy_model, toy_texts, toy_tokenizer
+from qresearch.runs.plan import make_plan
+from qresearch.studies.shrink.budget import Budget
+from reports.tools.benchmark import benchmark
+from reports.tools.contender import typical_rows
+from reports.tools.peers import stock_logits, stock_model, stock_qlora
+from reports.tools.pruning import compare_pruning
+from reports.tools.pruning_page import holds_until
+from reports.tools.resampling import holding_rates
+from reports.tools.runtimes import RUNTIMES, open_runtime, save_traced
+from reports.tools.scoreboard import _kept
+from reports.tools.scoreboard_page import is_matched
+from reports.tools.tiny_page import _simpler
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_the_rows_of_a_round_are_as_long_as_the_training_sets(grouped):
+    lengths = np.random.default_rng(0).integers(5, 128, size=3000)
+    assert lengths[typical_rows(lengths, 32, 4, grouped)].mean() == pytest.approx(lengths.mean(), abs=2)
+
+
+def test_the_stock_classifier_computes_what_ours_does(toys):
+    plan = make_plan(Config(model=toys(), precision="fp32"), qr.load_task("sample"))
+    model, rows = stock_model(plan), plan.splits.test
+    ours = Classifier(model).outputs(plan.examples(rows).tokens)
+    np.testing.assert_allclose(stock_logits(plan, model, inputs_of(rows)), ours, atol=1e-5)
+
+
+def test_stock_qlora_has_our_loss(toys):
+    task = qr.load_task(Dataset.from_list([{"prompt": "?" * size, "completion": "y" * size} for size in range(1, 31)]))
+    plan = make_plan(Config(model=toys("llama", head="causal"), method="qlora", precision="fp32"), task)
+    trainer = stock_qlora(plan, plan.splits.train, 1, Path("scratch"))
+    make_portable(trainer.model)
+    loss = trainer.model(**trainer.data_collator(list(trainer.train_dataset))).loss.item()
+    ours = plan.objective.outputs(plan.objective.network(trainer.model), plan.examples(plan.splits.train))
+    assert loss == pytest.approx(plan.objective.score(ours, None)["loss"], abs=1e-2)
+
+
+def test_a_peer_runtime_gives_the_models_logits_in_the_order_of_the_rows():
+    model, texts, name = toy_model().eval(), toy_texts(60), "ONNX Runtime, fused and dynamic"
+    save_traced(model, toy_tokenizer(), 32, Path())
+    RUNTIMES[name].save(model, Path(), [])
+    stock = model(**toy_tokenizer()(texts, padding=True, return_tensors="pt")).logits.detach().numpy()
+    np.testing.assert_allclose(open_runtime(name, Path(), 2, False)(texts), stock, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("study", "parameters", "message"),
+    [
+        (benchmark, {"round": 3}, "Did you mean 'rounds'?"),
+        (compare_pruning, {"methods": "gradual,obert"}, "methods must be a list"),
+        (compare_pruning, {"seed": 1, "seeds": "0,1"}, "seed and seeds are both given"),
+        (compare_pruning, {"tasks": "sample", "epochs": "1,2"}, "one for each of the 4 sparsities"),
+    ],
+)
+def test_a_study_refuses_bad_parameters(study, parameters, message):
+    with pytest.raises(qr.InputError, match=message):
+        study(**parameters)
+
+
+def test_the_scoreboard_keeps_a_result_and_retries_a_failure():
+    make = Mock(side_effect=[qr.InputError("No memory."), {"score": 1}])
+    first, *later = (_kept(Path("rival.json"), make) for _ in range(3))
+    assert list(first) == ["failed"] and later == [{"score": 1}] * 2
+
+
+def test_our_rule_keeps_the_budget_more_often_than_the_plain_one():
+    """Six students each truly lose 2.5 points, and one nearly always looks good enough. The seventh loses nothing."""
+    rng, labels = np.random.default_rng(0), np.arange(4000) % 2
+    right = rng.random(4000) < 0.9
+    flips = [rng.random(4000) < np.where(right, 0.058, 0.275) for _ in range(6)] + [np.zeros(4000, bool)]
+    models = [{"bytes": size, "ship_bytes": size, "speedup": 1, "expected": -0.04 * (size < 6)} for size in range(7)]
+    predictions = np.array([labels ^ ~right ^ flip for flip in flips])
+    rates = holding_rates(Budget("accuracy", 1), models, predictions, labels ^ ~right, labels, 300, rounds=40)
+    assert rates["plain"]["held"] < 0.6 and rates["ours"]["held"] >= 0.9
+
+
+def test_a_rival_is_matched_by_a_model_that_is_as_accurate_and_no_larger():
+    rival = {"score": {"value": 0.9}, "ship_bytes": 10}
+    changes = [{}, {"ship_bytes": 11}, {"score": {"value": 0.89}}]
+    assert [is_matched(rival, [rival | change]) for change in changes] == [True, False, False]
+
+
+def test_a_method_holds_until_its_first_drop_of_a_point():
+    drops = {0.5: -0.002, 0.7: -0.03, 0.8: -0.005}
+    assert holds_until([{"sparsity": share, "difference": {"value": drop}} for share, drop in drops.items()]) == 0.5
+
+
+def test_the_tiny_report_names_a_simpler_model_that_scores_higher():
+    scores = {"embbert": 0.8, "embbert, distilled": 0.9, "embbert-big": 0.95, "static": 0.92, "nano-embedder": 0.85}
+    shipped = {name: {"accuracy": {"value": value}, "bytes": 200_000} for name, value in scores.items()}
+    assert _simpler(shipped, "embbert") == "A simpler model scores higher: static, with 92.0 in 200 kB."
+    del shipped["static"]
+    assert _simpler(shipped, "embbert") == "No simpler model scores above the best embbert."
