@@ -9,6 +9,7 @@ __all__ = ['ranked', 'Reranking']
 import copy
 import zlib
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +20,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ...config.files import Result
 from ...data.task import Task, all_texts
-from ...models.rerankers import relevant_output
+from ...models.rerankers import as_reranker, is_language_model, relevant_output
 from ...models.source import Source
 from ..base import Evidence, Examples, Objective, Predictions, Trial
 from ..ranking import Bm25, missed_first, rank_evidence, ranking_scores
@@ -64,6 +65,22 @@ class Reranking(Objective):
     reference_names = {"bm25": "BM25", "frozen": "the cosine of a frozen embedder"}
     recognizes, read = staticmethod(holds_judgments), staticmethod(rerank_task)
     _relevant: int | None = None  # Of two logits, for a model that was opened as a classifier.
+
+    @classmethod
+    def adapt(cls, source: Source) -> Source:
+        return as_reranker(source.with_head(cls.head))
+
+    def as_reference(self, source: Source) -> Source:
+        "A model of another origin would be loaded as a regressor."
+        if source.saved.get("objective") == self.about["objective"]:
+            return source
+        reading = {"objective": self.about["objective"], "windows": self.about.get("windows")} | source.reading()
+        return replace(source, saved=source.saved | reading)
+
+    def cautions(self, source: Source) -> list[str]:
+        if is_language_model(source) and not source.blank:
+            return [f"{source.location} is a language model and no reranker, so it got a fresh head."]
+        return []
 
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         "Unless it is told otherwise, sentence-transformers puts a sigmoid on our scores."
