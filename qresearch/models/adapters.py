@@ -28,7 +28,8 @@ from ..config.files import atomic_write
 from ..config.parameters import TrainingParameters
 from .compact import pack_bits, unpack_bits
 from .dense import attach_dense, dense_layers, save_dense
-from .layers import head_names, head_of, linear_layers, matrix, unwrap
+from .heads import head_of
+from .layers import head_names, linear_layers, matrix, unwrap
 from .loading import fold_head, load_model, save_description, stored_dense
 from .patches import import_bitsandbytes
 from .source import SENTENCE_KEYS, Source, find_model
@@ -59,14 +60,15 @@ def add_lora(model: PreTrainedModel, config: TrainingParameters, new_rows: tuple
     """A classifier's or span finder's head is trained with it; a language model's is as large as its embeddings, and is
     not."""
     import_bitsandbytes()
+    head = head_of(model)
     settings = LoraConfig(
         r=config.lora_r,
         lora_alpha=config.lora_alpha,
         lora_dropout=config.lora_dropout,
         target_modules=lora_targets(model, config.lora_targets),
-        modules_to_save=head_names(model) if head_of(model) in ("classifier", "tokens", "span") else None,
+        modules_to_save=head_names(model) if head.is_small else None,
         trainable_token_indices=_token_rows(model, new_rows),
-        task_type="CAUSAL_LM" if head_of(model) == "causal" else None,
+        task_type=head.peft_task if head.generates else None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
     )
     return get_peft_model(model, settings)
@@ -200,7 +202,7 @@ def base_of(adapter: Source) -> Source:
             f"{base.location} has changed since the adapter in {folder} was trained on it. "
             "Restore it, or use the run's merged model."
         )
-    if adapter.head == "embedder":  # The adapter's own folder has all that follows the transformer.
+    if adapter.head.gives_vectors:  # The adapter's own folder has all that follows the transformer.
         base.config.sentence_pooling = adapter.config.sentence_pooling
         vars(base.config).pop("sentence_dense", None)
     return replace(base.with_head(adapter.head), new_rows=origin.get("new_rows"), device_map=adapter.device_map)
@@ -225,7 +227,7 @@ def load_adapter(adapter: Source, device: str = "cpu") -> PeftModel:
             hold_zeros(layer, unpack_bits(bits, applied_weight(layer).shape).to(device))
     if relevant is not None:
         fold_head(unwrap(model), relevant)
-    if adapter.head == "embedder":
+    if adapter.head.gives_vectors:
         unwrap(model).config.update({key: value for key, value in vars(adapter.config).items() if key in SENTENCE_KEYS})
         attach_dense(unwrap(model), stored_dense(adapter))
     return model.eval()

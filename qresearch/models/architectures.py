@@ -23,8 +23,7 @@ class Unit:
 class Architecture:
     """Paths in the base model; but `norms` are in a block, and the steps of a `classifier` or a `masked` head are in
     the whole model, with ONNX's operators or the model's `ACTIVATION` between them. One with a `final_norm`
-    normalises before attention and feed-forward, the others after them. A `setting` is a field of the config.
-    Under the first edition of the defaults, only those `in_first_edition` get int8 without asking for it."""
+    normalises before attention and feed-forward, the others after them. A `setting` is a field of the config."""
 
     blocks: str
     heads: Unit
@@ -44,7 +43,6 @@ class Architecture:
     positions_follow_padding: bool = False
     shares_blocks: bool = False
     learns_in_bf16: bool = True
-    in_first_edition: bool = True
 
 
 def _within(prefix: str, *names: str) -> tuple[str, ...]:
@@ -109,7 +107,6 @@ ARCHITECTURES = {
         classifier=("classifier.dense", "Gelu", "classifier.out_proj"),
         masked=("generator_predictions.dense", "Gelu", "generator_predictions.LayerNorm", "generator_lm_head"),
         widening="embeddings_project",
-        in_first_edition=False,
     ),
     "gpt2": Architecture(
         "h",

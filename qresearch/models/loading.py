@@ -27,7 +27,7 @@ from ..config.hub import hub_or_cache
 from ..data.labels import label_ids
 from .compact import compact_folder, expand_folder, is_compact
 from .dense import Dense, attach_dense, dense_settings, load_dense, random_dense, save_dense
-from .layers import HEADS, head_names, output_layer, start_new_tokens
+from .layers import head_names, output_layer, start_new_tokens
 from .patches import import_bitsandbytes, make_portable
 from .source import Source, pads_beyond_table
 from .surgery import fitted_class
@@ -54,11 +54,11 @@ def check_problem_type(source: Source, wanted: str | None = None) -> None:
 
 def require_head(source: Source, labels: list[str], role: str, problem_type: str | None = None) -> list[int]:
     "As `require_labels`, for any head."
-    if source.head == "classifier":
+    if source.head.per_text:
         return require_labels(source, labels, role, problem_type)
     if not source.has_head:
         raise InputError(
-            f"{role} needs a finished model, but {source.location} is not trained as {HEADS[source.head].purpose}. "
+            f"{role} needs a finished model, but {source.location} is not trained as {source.head.purpose}. "
             "Fine-tune it first, and name that run."
         )
     return []
@@ -117,7 +117,7 @@ def _stock_location(source: Source) -> Iterator[str]:
 
 
 def _from_pretrained(source: Source, config: Any, **options: Any) -> PreTrainedModel:
-    auto = HEADS[source.head].auto
+    auto = source.head.loader
     stock = auto._model_mapping[type(config)] if getattr(config, "kept_heads", None) else None
     loader: Any = fitted_class(stock, config) if stock else auto
     if source.blank:
@@ -141,7 +141,7 @@ def _from_pretrained(source: Source, config: Any, **options: Any) -> PreTrainedM
             f"Cannot load the weights of {source.location} ({cause(error)}). Fetch or make the model again."
         ) from None
     heads = tuple(f"{name}." for name in head_names(model))
-    needs_head = source.has_head and source.head != "embedder"  # Which does not use its pooler.
+    needs_head = source.has_head and not source.head.gives_vectors  # An embedder does not use its pooler.
     absent = [*loaded["missing_keys"], *(item[0] for item in loaded["mismatched_keys"])]
     if lacking := sorted(
         key for key in absent if not key.startswith(heads) or (needs_head and key in loaded["missing_keys"])
@@ -181,16 +181,16 @@ def load_model(
     only has more of them and `spare_labels` allows that."""
     config, known = copy.deepcopy(source.config), source.labels
     folds = source.relevant_output is not None and config.num_labels == 2
-    labels = labels if HEADS[source.head].labelled and not folds else None
-    if source.head == "span":
-        config.num_labels = 2
+    labels = labels if source.head.labelled and not folds else None
+    if source.head.fixed_outputs:
+        config.num_labels = source.head.fixed_outputs
     order = None if labels is None else label_order(known, labels)
     if labels is not None:
         if order and len(order) > max(len(labels), 1) and not spare_labels:
             order = None
         names = [*labels, *((known or [])[index] for index in (order or [])[len(labels) :])] if labels else ["score"]
         config = source.with_labels(names).config
-    if labels is not None and source.head == "classifier":
+    if labels is not None and source.head.per_text:
         config.problem_type = "single_label_classification" if labels else "regression"
     options = {"quantization_config": quantization} if quantization else {}
     if quantization or getattr(config, "quantization_config", None):
@@ -250,11 +250,7 @@ def fitted_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Source) -> PreT
         _lower_case(tokenizer, source)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
-    if source.head in (
-        "classifier",
-        "tokens",
-        "embedder",
-    ):  # Padding on the left would shift the positions in a stock batch.
+    if source.head.pads_right:
         tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"
     if getattr(source.config, "pad_token_id", None) is None:
         source.config.pad_token_id = tokenizer.pad_token_id

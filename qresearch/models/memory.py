@@ -21,7 +21,8 @@ from ..config.messages import quiet, say
 from ..config.process import replaced
 from .adapters import is_quantized
 from .dense import save_dense
-from .layers import evaluating, head_among, unwrap
+from .heads import head_among
+from .layers import evaluating, unwrap
 from .loading import fitted_tokenizer
 from .source import BUILT_IN, Source, find_model
 

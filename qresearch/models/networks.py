@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LOGITS_AT_ONCE', 'can_pack', 'Network', 'Classifier', 'SpanFinder', 'Tagger', 'Embedder', 'reply_batches',
-           'LanguageModel', 'network_for']
+           'LanguageModel']
 
 # %% ../../nbs/api/models/networks.ipynb #7089713c
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from .architectures import ARCHITECTURES, first_position
 from .attention import KeysAndValues, Layout, filler_for, packed_attention
 from .dense import dense_layers, vector_width
 from .kernels import fast_kernels, lone_kernels
-from .layers import blocks, evaluating, head_names, head_of, unwrap
+from .layers import blocks, evaluating, head_names, unwrap
 from .lora_kernel import fused_lora
 from .patches import using_attention
 from .pooling import pooled
@@ -398,11 +398,7 @@ class LanguageModel(_TokenNetwork):
             )
 
 
-def network_for(model: nn.Module, packing: bool = True, matmul: str | None = "default") -> Network:
-    kinds: dict[str, type[Network]] = {
-        "classifier": Classifier,
-        "span": SpanFinder,
-        "tokens": Tagger,
-        "embedder": Embedder,
-    }
-    return kinds.get(head_of(model), LanguageModel)(model, packing, matmul)
+def __getattr__(name: str) -> Any:  # Until all import it from `heads`.
+    if name != "network_for":
+        raise AttributeError(name)
+    return __import__("importlib").import_module("qresearch.models.heads").network_for

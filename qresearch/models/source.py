@@ -40,7 +40,8 @@ from qresearch.config.files import (
 from ..config.hub import hub_or_cache
 from .architectures import ARCHITECTURES, first_position
 from .dense import dense_folder, dense_settings
-from .layers import HEADS, head_among, is_causal, unwrap
+from .heads import EMBEDDER, HEADS, Head, head_among, head_for_body
+from .layers import is_causal, unwrap
 from .pooling import USUAL_POOLING, Finder, read_modules, read_sentence_files
 from .static_embedding import StaticEmbeddingConfig, StaticFiles
 from .surgery import fitted_class
@@ -87,7 +88,7 @@ class Source:
     config: PretrainedConfig
     saved: dict[str, Any]
     trust_remote_code: bool = False
-    wanted: str | None = None
+    wanted: Head | None = None
     new_rows: tuple[int, int] | None = None
     blank: bool = False
     device_map: str | None = None
@@ -97,17 +98,17 @@ class Source:
     relevant_output: int | None = None
 
     @property
-    def head(self) -> str:
+    def head(self) -> Head:
         "The head that it loads with."
-        bare = "embedder" if hasattr(self.config, "sentence_pooling") else "classifier"
-        return self.wanted or head_among(self.config.architectures or ()) or bare
+        return self.wanted or head_among(self.config.architectures or ()) or head_for_body(self.config)
 
-    def with_head(self, head: str) -> "Source":
+    def with_head(self, head: Head) -> "Source":
         "To be loaded with that `head`. An embedder keeps its own pooling."
-        if (head == "embedder") == hasattr(self.config, "sentence_pooling"):
+        head = HEADS.get(head, head)  # type: ignore[call-overload]
+        if head.gives_vectors == hasattr(self.config, "sentence_pooling"):
             return replace(self, wanted=head)
         config = copy.deepcopy(self.config)
-        if head != "embedder":
+        if not head.gives_vectors:
             for key in SENTENCE_KEYS:
                 vars(config).pop(key, None)
             return replace(self, wanted=head, config=config)
@@ -148,7 +149,7 @@ class Source:
     @property
     def has_head(self) -> bool:
         "Whether that head is trained."
-        if self.head == "embedder":
+        if self.head.gives_vectors:
             return not (self.blank or self.unpooled)
         return not self.blank and self.head == head_among(self.config.architectures or ())
 
@@ -186,7 +187,7 @@ class Source:
     @property
     def labels(self) -> list[str] | None:
         "The classes of a finished classifier or tagger, none for a regressor, and `None` if it has no such head."
-        if not (HEADS[self.head].labelled and self.has_head):
+        if not (self.head.labelled and self.has_head):
             return None
         if self.relevant_output is not None:
             return []
@@ -200,7 +201,7 @@ class Source:
 
     def reading(self) -> dict[str, Any]:
         "For a decoder as a classifier, the `skipped_id`: stock transformers reads the last token that is not padding."
-        if self.head != "classifier":
+        if not self.head.per_text:
             return {}
         architecture = ARCHITECTURES.get(self.config.model_type)
         if architecture and "objective" in self.saved and "skipped_id" not in self.saved:
@@ -238,7 +239,7 @@ class Source:
         if pads_beyond_table(config):
             config.vocab_size = config.pad_token_id + 1
         with torch.device("meta"):
-            model = HEADS[self.head].auto.from_config(config, trust_remote_code=self.trust_remote_code)
+            model = self.head.loader.from_config(config, trust_remote_code=self.trust_remote_code)
             return model if (fitted := fitted_class(type(model), config)) is type(model) else fitted(config)
 
     def files(self) -> list[Path]:
@@ -275,7 +276,6 @@ def _model_folder(folder: Path) -> Path:
         folder = variant_folder(folder)
     elif (folder / "run.json").is_file():
         raise InputError(f"The run in {folder} is unfinished. Repeat its command to finish it.")
-    check_intact(folder)
     return folder
 
 
@@ -298,9 +298,6 @@ def _keep_from_fetching(config: PretrainedConfig, name: str, trusted: bool) -> N
             f"{name} is quantized by {method!r:.40}, for which transformers may download code and run it. Name the "
             "float model that it was made from, or give trust_remote_code=True if you trust it."
         )
-
-
-_PEFT_HEADS = {"SEQ_CLS": "classifier", "TOKEN_CLS": "tokens", "QUESTION_ANS": "span", "CAUSAL_LM": "causal"}
 
 
 def _peft_adapter(folder: Path, trust_remote_code: bool) -> Source:
@@ -326,8 +323,9 @@ def _peft_adapter(folder: Path, trust_remote_code: bool) -> Source:
             key for key in list(stored.keys()) if re.search(r"\.(classifier|out_proj|score|qa_outputs)\.weight$", key)
         ]
         outputs = [stored.get_slice(key).get_shape()[0] for key in names]
-    if (head := _PEFT_HEADS.get(settings.get("task_type"))) and (outputs or head == "causal"):
-        config.architectures = [HEADS[head].auto._model_mapping[type(config)].__name__]
+    head = {head.peft_task: head for head in HEADS.values() if head.peft_task}.get(settings.get("task_type"))
+    if head and (outputs or not head.is_small):
+        config.architectures = [head.loader._model_mapping[type(config)].__name__]
         config.num_labels = outputs[-1] if outputs else config.num_labels
     origin = {"name": base.location, "relative": None, "revision": base.revision, "foreign": True}
     revision = digest([content_hash([file]), settings, base.revision])
@@ -349,7 +347,7 @@ def _published_static(location: str, revision: str | None) -> Source | None:
         revision = content_hash([files.weights_file])
     else:
         revision = Path(str(find("modules.json"))).parent.name
-    return Source(location, revision, files.config(), {}, static_files=files).with_head("embedder")
+    return Source(location, revision, files.config(), {}, static_files=files).with_head(EMBEDDER)
 
 
 def _own_static(folder: Path) -> bool:
@@ -358,10 +356,14 @@ def _own_static(folder: Path) -> bool:
     return file.is_file() and StaticEmbeddingConfig.model_type.encode() in file.read_bytes()
 
 
-def find_model(name: str, trust_remote_code: bool = False, revision: str | None = None) -> Source:
-    "The model that `name` means: an earlier run, a folder, or a Hub id."
+def find_model(
+    name: str, trust_remote_code: bool = False, revision: str | None = None, verified: bool = False
+) -> Source:
+    "The model that `name` means: an earlier run, a folder, or a Hub id. A `verified` folder's checksums are not read."
     path = Path(name).expanduser()
     folder = _model_folder(path) if os.path.isdir(path) else None
+    if folder and not verified:
+        check_intact(folder)
     if folder and not _own_static(folder) and (static := _published_static(str(folder), None)):
         return static
     if folder:

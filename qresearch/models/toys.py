@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from .embbert import EmbBertConfig
-from .layers import HEADS
+from .heads import HEADS
 
 # %% ../../nbs/api/models/toys.ipynb #e7e4782d
 _SIZES: dict[str, dict[str, int]] = {
@@ -41,7 +41,7 @@ def toy_model(architecture: str = "bert", seed: int = 0, head: str = "classifier
     config = AutoConfig.for_model(architecture, **(common | sizes | {"initializer_range": 0.1} | overrides))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return HEADS[head].auto.from_config(config)
+        return HEADS[head].loader.from_config(config)
 
 # %% ../../nbs/api/models/toys.ipynb #b3a75a59
 def toy_tokenizer() -> PreTrainedTokenizerFast:
@@ -94,10 +94,11 @@ def toy_texts(count: int, seed: int = 0) -> list[str]:
 
 def save_toy(folder: Path, architecture: str = "bert", **overrides: Any) -> str:
     "Save a toy model as pretrained checkpoints come, without a head unless given one; it can be a run's `model`."
-    model, head = toy_model(architecture, **overrides), overrides.get("head")
+    model, head = toy_model(architecture, **overrides), HEADS.get(overrides.get("head", ""))
     (model if head else model.base_model).save_pretrained(folder)
-    tokenizer = toy_decoder_tokenizer() if head == "causal" else toy_tokenizer()
-    tokenizer.add_special_tokens({"mask_token": "[MASK]"} if head == "masked" else {})
+    tokenizer = toy_decoder_tokenizer() if head and head.generates else toy_tokenizer()
+    if head and head.predicts_tokens and not head.generates:
+        tokenizer.add_special_tokens({"mask_token": "[MASK]"})
     tokenizer.save_pretrained(folder)
     return str(folder)
 

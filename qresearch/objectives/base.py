@@ -30,8 +30,9 @@ from ..data.formats.table import Table
 from ..data.inputs import checked_inputs
 from ..data.splits import Splits, sample_rows
 from ..data.task import Task, inputs_of, labels_of
+from ..models.heads import CLASSIFIER, Head, network_for
 from ..models.loading import require_head, require_labels
-from ..models.networks import Network, network_for
+from ..models.networks import Network
 from ..models.source import Source
 from ..models.tokens import StockTokenizer, Tokens, cached_tokens, tokenize
 from .linear import Linear
@@ -116,7 +117,7 @@ class Objective(ABC):
 
     metrics: ClassVar[tuple[str, ...]]  # The usual headline one first.
     losses: ClassVar[tuple[str, ...]] = ()  # Those of them, besides the loss, of which less is better.
-    head: ClassVar[str] = "classifier"
+    head: ClassVar[Head] = CLASSIFIER
     problem_type: ClassVar[str | None] = None  # As transformers calls it, if the outputs are not one choice or score.
     label_kind: ClassVar[str | None] = None  # How `read` takes the labels: as for classification, or regression.
     parameters: ClassVar[tuple[str, ...]] = ()  # Of `Config`, that apply to this objective and not to all.
@@ -172,6 +173,23 @@ class Objective(ABC):
         "What a model's own files say of how to use it, for `about` and for the defaults."
         return {}
 
+    @classmethod
+    def adapt(cls, source: Source) -> Source:
+        "`source`, to be loaded with this objective's head."
+        return source.with_head(cls.head)
+
+    def as_reference(self, source: Source) -> Source:
+        "A teacher or a baseline, to be opened with this objective."
+        return source
+
+    def cautions(self, source: Source) -> list[str]:
+        "What the user should know about a run that starts from `source`."
+        return []
+
+    def data_facts(self, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> dict[str, Any]:
+        "What the result should say of this objective, beyond the scores."
+        return self.facts()
+
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:  # noqa: B027
         "Refuse what cannot work, and complete `about` and `tokenizer`, before a run starts."
 
@@ -208,7 +226,7 @@ class Objective(ABC):
     def matched_to(self, labels: list[str], source: Source) -> Self:
         "This objective of a finished model, with its outputs in the order of a task's `labels`."
         matched = copy.copy(self)
-        if self.head == "classifier":
+        if self.head.per_text:
             matched.labels, matched.order = labels, require_labels(source, labels, "Scoring", self.problem_type)
             matched.spare_labels = [name for index in matched.order[len(labels) :] for name in self.labels[index:][:1]]
         return matched
@@ -268,7 +286,7 @@ class Objective(ABC):
         return None
 
     def logits(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> np.ndarray:
-        if self.head != "classifier":
+        if not self.head.per_text:
             raise InputError(
                 f"outputs gives a classifier's logits, and this model is for {self.about['objective']}. Use "
                 "predict_details."

@@ -26,6 +26,7 @@ from ...config.messages import say
 from ...data.splits import Splits
 from ...data.task import Task, column, labels_of, texts_of
 from ...models.dense import vector_width
+from ...models.heads import EMBEDDER
 from ...models.layers import head_names, unwrap
 from ...models.pooling import family_prompts, write_sentence_files
 from ...models.source import Source
@@ -96,7 +97,7 @@ def _truncation_notes(result: Result) -> list[str]:
 
 class Embedding(Objective):
     metrics = (*SCORES, "spearman", "pearson", "loss")
-    head, pipeline_tag, before, few_rows = "embedder", "sentence-similarity", "the starting model", 30
+    head, pipeline_tag, before, few_rows = EMBEDDER, "sentence-similarity", "the starting model", 30
     parameters, defaults, lr_factor = (
         ("query_prompt", "document_prompt"),
         {"max_length": 256, "batch_size": 16, "epochs": 2},
@@ -147,10 +148,11 @@ class Embedding(Objective):
         return count
 
     def facts(self) -> dict[str, Any]:
+        return self.data_facts(*self._read) if self._read else {}
+
+    def data_facts(self, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> dict[str, Any]:
         "For each split, the `documents` that its queries search, and how many of them are `truncated`."
-        if self._read is None:
-            return {}
-        (tokenizer, splits), counts = self._read, {}
+        counts = {}
         for name, rows in splits.labelled().items():
             if "documents" in rows.column_names:
                 ids, documents, _ = self._searched(rows)

@@ -22,6 +22,7 @@ from ...config.files import Result
 from ...data.inputs import checked_inputs
 from ...data.splits import sample_rows
 from ...data.task import Task, column
+from ...models.heads import CAUSAL_LM, MASKED_LM
 from ...models.layers import is_causal
 from ...models.source import Source
 from ...models.tokens import StockTokenizer, Tokens
@@ -41,7 +42,7 @@ def token_examples(tokens: Tokens, left_out: dict[str, int] | None = None) -> Ex
 
 class TokenLoss(Objective):
     metrics: ClassVar[tuple[str, ...]] = ("perplexity", "loss")
-    head, few_rows, before = "causal", 50, "the starting model"
+    head, few_rows, before = CAUSAL_LM, 50, "the starting model"
     pipeline_tag, scores_tokens = "text-generation", True
     defaults = {"model": GENERATIVE_MODEL, "max_length": 512, "batch_size": 8, "epochs": 1}
     refuses = {
@@ -50,12 +51,12 @@ class TokenLoss(Objective):
     }
 
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
-        if self.head == "causal" and not is_causal(source.skeleton()):
+        if self.head.generates and not is_causal(source.skeleton()):
             raise InputError(
                 f"{task.objective} needs a decoder, which {source.location} is not. Choose one such as "
                 f"{GENERATIVE_MODEL}; an encoder learns from plain text with objective='mlm'."
             )
-        if self.head == "causal" and getattr(source.config, "is_causal", True) is False:
+        if self.head.generates and getattr(source.config, "is_causal", True) is False:
             raise InputError(
                 f"{source.location} has is_causal=False, so each token would see the next, which "
                 f"{task.objective} asks it to predict. Choose another model."
@@ -145,7 +146,7 @@ class CausalModelling(Writing):
 
 # %% ../../../nbs/api/objectives/lm/modelling.ipynb #f444e6c0
 class MaskedModelling(TokenLoss):
-    head, parameters = "masked", ("mask_rate", "whole_words", "next_sentence")
+    head, parameters = MASKED_LM, ("mask_rate", "whole_words", "next_sentence")
     defaults, pipeline_tag, read = {"max_length": 128, "batch_size": 32}, "fill-mask", staticmethod(corpus_task)
 
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -20,6 +20,7 @@ from ...config.errors import InputError
 from ...config.files import Result
 from ...data.inputs import question_pairs
 from ...data.task import Task, column, texts_of
+from ...models.heads import SPAN_FINDER
 from ...models.layers import is_causal
 from ...models.source import Source
 from ...models.tokens import StockTokenizer, ragged
@@ -79,7 +80,7 @@ _OUTPUT = np.dtype(
 
 class Extraction(Objective):
     metrics = ("f1", "exact_match", "loss")
-    head, parameters, few_rows = "span", ("stride",), 100
+    head, parameters, few_rows = SPAN_FINDER, ("stride",), 100
     defaults = {"max_length": 384, "batch_size": 16, "epochs": 2}
     refuses = {"distill_hidden": "it compares the states of one classified token"}
     settled, scores_answers = ("threshold",), True

@@ -22,6 +22,7 @@ from ...config.files import Result
 from ...data.formats.table import Table, structured
 from ...data.inputs import texts_or_words
 from ...data.task import Task, column, listed_classes
+from ...models.heads import TAGGER
 from ...models.loading import require_labels
 from ...models.source import Source
 from ...models.tokens import StockTokenizer, Tokens, ragged
@@ -75,7 +76,7 @@ def _sentences(rows: Dataset) -> Iterator[tuple[list[str], list[str]]]:
 
 class Tagging(Objective):
     metrics = ("f1", "precision", "recall", "accuracy", "loss")
-    head, pipeline_tag, needs_encoder, yields_to_labels = "tokens", "token-classification", True, True
+    head, pipeline_tag, needs_encoder, yields_to_labels = TAGGER, "token-classification", True, True
     defaults, lr_factor, follows_language = {"max_length": 128, "lazy_embeddings": True}, 2.0, True
     refuses = {"distill_hidden": "it compares the states of one classified token"}
     scores_answers = True
