@@ -1,4 +1,4 @@
-"""Make the site in build/site. Its pages are the repository's own files, at the same paths, so their links hold."""
+"""Make the site in build/site. Its pages are the repository's own files, at the same paths, so their links work."""
 
 import inspect
 import json
@@ -22,7 +22,8 @@ from nbdev.showdoc import show_doc
 import qresearch
 
 ROOT = Path(__file__).resolve().parents[1]
-SOURCE, API = ROOT / "build/site-source", ROOT / "nbs/api"
+SOURCE = ROOT / "build/site-source"
+API = ROOT / "nbs/api"
 # A chapter has a folder's notebooks: first those named, in that order, and then the rest.
 CHAPTERS = {
     "Pruning": ("sparsity", "masks calibration oneshot schedules callback structured census pruning"),
@@ -32,12 +33,14 @@ CHAPTERS = {
     "Objectives": ("objectives", "base classification regression metrics linear"),
     "Data": ("data", "task splits columns labels unlabelled"),
 }
-QUALIFIERS = r"(?<![\w`/])(?:[a-z_]+\.)+(?=[A-Z]|ndarray)"  # A signature says Tensor, and not where that is defined.
+QUALIFIERS = r"(?<![\w`/])(?:[a-z_]+\.)+(?=[A-Z]|ndarray)"  # Stripped from signatures: torch.Tensor becomes Tensor.
+SCREEN_LINES = 36  # A longer cell would push the prose off the screen, so it starts folded.
 TUTORIALS = [f"nbs/tutorials/{name}.ipynb" for name in ("spreadsheet", "by_hand", "own_method")] + ["nbs/index.ipynb"]
 
 
 def write(page: str, text: str) -> str:
-    (file := SOURCE / page).parent.mkdir(parents=True, exist_ok=True)
+    file = SOURCE / page
+    file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(text, encoding="utf-8")
     return page
 
@@ -56,7 +59,7 @@ def fold(cell: Any, summary: str, state: str) -> None:
 
 
 def for_reading(cell: Any) -> None:
-    "nbdev would hide the library's own code, which is what a lesson is about. Only what is long starts folded."
+    "nbdev would hide the library's own code, which is what a lesson is about. Only long cells start folded."
     if cell.cell_type != "code":
         return
     if "default_exp" in cell.directives_:
@@ -65,14 +68,15 @@ def for_reading(cell: Any) -> None:
         fold(cell, "Imports" if "export" in cell.directives_ else "Imports for the examples", "true")
     elif "export" in cell.directives_:
         names = ", ".join(re.findall(r"^(?:def|class) ([^_]\w*)", cell.source, re.MULTILINE))
-        summary = json.dumps(f"The library's code{f': {names}' * bool(names)}")
-        fold(cell, summary, "show" if cell.source.count("\n") < 36 else "true")
+        summary = f"The library's code: {names}" if names else "The library's code"
+        fold(cell, json.dumps(summary), "show" if cell.source.count("\n") < SCREEN_LINES else "true")
 
 
 def copy_notebook(path: Path) -> str:
     processor = NBProcessor(path, [FrontmatterProc, for_reading])
     processor.process()
-    (file := SOURCE / path.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
+    file = SOURCE / path.relative_to(ROOT)
+    file.parent.mkdir(parents=True, exist_ok=True)
     write_nb(processor.nb, file)
     return path.relative_to(ROOT).as_posix()
 
@@ -101,9 +105,12 @@ def contents(paths: list[Path]) -> str:
 def described(name: str, value: Any, level: int) -> Iterator[str]:
     "The signature and docstring of a function, or of a class and its methods."
     shown = show_doc(value, name=name, title_level=level)._repr_markdown_().partition(name)[2]
-    yield f"{'#' * level} {name}" + f" {{#{name}}}" * name.startswith("qr.")  # `run` and `Run` need different ids.
+    anchor = f" {{#{name}}}" if name.startswith("qr.") else ""  # `run` and `Run` need different ids.
+    yield f"{'#' * level} {name}{anchor}"
     yield re.sub(r"\n(\w+)\n-+\n", r"\n**\1**\n\n", re.sub(QUALIFIERS, "", shown))
-    for key, member in vars(value).items() if inspect.isclass(value) else ():
+    if not inspect.isclass(value):
+        return
+    for key, member in vars(value).items():
         if not key.startswith("_") and inspect.isfunction(getattr(member, "fget", member)):
             yield from described(f"{name}.{key}", member, level + 1)
 
@@ -113,7 +120,8 @@ def module_section(module: ModuleType, notebook: Path, is_lesson: bool) -> Itera
     yield f"## {module.__name__.split('.', 2)[-1]}"
     yield f"See [the lesson](../{notebook.relative_to(ROOT).as_posix()})." if is_lesson else module.__doc__ or ""
     for name in module.__all__:
-        if not (inspect.isfunction(value := getattr(module, name)) or inspect.isclass(value)):
+        value = getattr(module, name)
+        if not (inspect.isfunction(value) or inspect.isclass(value)):
             continue
         if any(value is each for each in public):
             yield f"[`qr.{name}`](index.md#qr.{name}) is defined here."

@@ -1,4 +1,4 @@
-"""Fail if a page of the site in the given folder links to a file, a heading or a picture that is not there."""
+"""Fail if a page of the site in the given folder links to a file, a heading or an image that does not exist."""
 
 import sys
 from collections.abc import Iterator
@@ -17,9 +17,12 @@ def broken(site: Path) -> Iterator[str]:
         yield from (f"{file}: the formula {tag.text} was not drawn" for tag in page.select("span.math"))
     if not links:
         yield f"{site} has no pages"
-    for file, found in links.items():
-        for link in (link for link in map(urlsplit, sorted(found)) if not link.scheme and not link.netloc):
-            target, anchor = (file.parent / unquote(link.path or file.name)).resolve(), unquote(link.fragment)
+    for file, urls in links.items():
+        for link in map(urlsplit, sorted(urls)):
+            if link.scheme or link.netloc:
+                continue
+            target = (file.parent / unquote(link.path or file.name)).resolve()
+            anchor = unquote(link.fragment)
             if (
                 not target.exists()
                 or target.suffix in (".md", ".ipynb")
