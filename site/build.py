@@ -27,7 +27,7 @@ API = ROOT / "nbs/api"
 # A chapter has a folder's notebooks: first those named, in that order, and then the rest.
 CHAPTERS = {
     "Pruning": ("sparsity", "masks calibration oneshot schedules callback structured census pruning"),
-    "Quantization": ("quantization", "grids gptq activations recipe vocabulary bnb"),
+    "Quantization": ("quantization", "grids gptq activations schemes vocabulary bnb"),
     "Training": ("training", "fit arguments trainer head_start distillation students probes plugin monitor"),
     "Models": ("models", "tokens attention networks adapters static embbert tiny compact"),
     "Objectives": ("objectives", "base classification regression metrics linear"),

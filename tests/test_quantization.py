@@ -28,7 +28,7 @@ from qresearch.models.features import mean_features
 from qresearch.models.layers import matrix
 from qresearch.models.tokens import tokenize
 from qresearch.models.toys import toy_model, toy_texts
-from qresearch.quantization.recipe import Scheme, simulated, with_gptq
+from qresearch.quantization.schemes import Scheme, simulated, with_gptq
 from qresearch.sparsity.masks import prunable
 from qresearch.training.trainer import RaggedTrainer
 

@@ -59,7 +59,7 @@ def test_an_onnx_folder_answers_alike_before_and_after_it_is_opened_in_full(serv
     for name, (folder, inputs) in served.items():
         model = qr.load(folder)
         light = model.predict_details(inputs)
-        assert "objective" not in vars(model), name
+        assert model._opened is None, name
         assert model.objective and light == model.predict_details(inputs) and model.predict([]) == []
     chat = qr.load(served["chat"][0])
     assert chat.predict([[{"role": "user", "content": "??"}]]) == chat.predict(["??"])

@@ -6,16 +6,14 @@
 __all__ = ['as_predictor']
 
 # %% ../../nbs/api/backends/given.ipynb #00c37fbd
-import copy
 import os
 from typing import Any
 
 from .predictor import Predictor
-from ..config.errors import InputError, refuse
+from ..config.errors import InputError
 from ..models.hardware import detect_hardware
 from ..models.memory import describe_model, named_by
 from ..models.source import find_model
-from ..objectives.table import checked_length
 
 # %% ../../nbs/api/backends/given.ipynb #5471b89c
 def as_predictor(
@@ -28,24 +26,18 @@ def as_predictor(
 ) -> tuple[Predictor, list[str]]:
     "Whatever a part is given as `model`, for a task with these `labels`; and notes on what that assumed."
     if isinstance(model, Predictor):
-        found = copy.copy(model)
-        found.source, notes = named_by(model.source, labels)
+        predictor = model
+        source, notes = named_by(model.source, labels)
     elif isinstance(model, str | os.PathLike):
-        refuse({"tokenizer goes with a model in memory. A folder has its own.": tokenizer is not None})
-        found, notes = (
-            Predictor(find_model(os.fspath(model), trust_remote_code).numbered_like(labels), device=device),
-            [],
-        )
+        if tokenizer is not None:
+            raise InputError("tokenizer goes with a model in memory. A folder has its own.")
+        predictor = Predictor(find_model(os.fspath(model), trust_remote_code).numbered_like(labels), device=device)
+        return predictor.relabelled(predictor.source, max_length), []
     else:
         source, tokenizer = describe_model(model, tokenizer)
         source, notes = named_by(source, labels)
-        found = Predictor(source, tokenizer=tokenizer)
-    if device != "auto" and not isinstance(model, str | os.PathLike) and found.device != detect_hardware(device).kind:
-        raise InputError(f"device is {device!r}, but the model is on {found.device}. Move it, or leave device out.")
-    found.objective = copy.copy(found.objective)
-    found.labels = found.objective.labels = found.source.labels or []
-    if max_length is not None:
-        found.objective.about = found.objective.about | {"max_length": checked_length(max_length, found.source)}
-    found.served = copy.copy(found.served)
-    found.served.about, found.served.labels = found.objective.about, found.labels
-    return found, notes
+        predictor = Predictor(source, tokenizer=tokenizer)
+        source = predictor.source
+    if device != "auto" and predictor.device != detect_hardware(device).kind:
+        raise InputError(f"device is {device!r}, but the model is on {predictor.device}. Move it, or leave device out.")
+    return predictor.relabelled(source, max_length), notes

@@ -14,8 +14,6 @@ from pathlib import Path
 from .errors import InputError
 from qresearch.config.files import (
     DESCRIPTION,
-    GGUF,
-    GRAPH,
     draft_of,
     put_in_place,
     weight_files,
@@ -59,6 +57,9 @@ _VARIANT_FILES = re.compile(
 )
 
 
+_RUNTIME_FILES = {"model.onnx", "model.onnx.data", "model.gguf"}  # Ours only if they are the folder's weights.
+
+
 def own_files(folder: Path) -> list[Path]:
     "The files in `folder` that we wrote."
     files, checksums = _files_in(folder), stored_checksums(folder)
@@ -66,7 +67,7 @@ def own_files(folder: Path) -> list[Path]:
         names = {*checksums, CHECKSUMS, CARD}
     elif (folder / DESCRIPTION).is_file():
         names = {CHECKSUMS, CARD, *filter(_VARIANT_FILES.fullmatch, files)}
-        names |= {file.name for file in weight_files(folder)} & {GRAPH, f"{GRAPH}.data", GGUF}
+        names |= {file.name for file in weight_files(folder)} & _RUNTIME_FILES
     else:
         names = set()
     return [file for name, file in files.items() if name in names]

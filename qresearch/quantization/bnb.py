@@ -19,11 +19,14 @@ def load_quantized(
 ) -> PreTrainedModel:
     "The model of `source` with its linear layers as `bnb8`, `nf4` or `fp4`."
     skipped = head_names(source.skeleton())
-    four_bits = {
-        "bnb_4bit_quant_type": kind,
-        "bnb_4bit_use_double_quant": double_quant,
-        "bnb_4bit_compute_dtype": torch.float32,
-    }
-    options = {"load_in_8bit": True} if kind == "bnb8" else {"load_in_4bit": True} | four_bits
-    settings = BitsAndBytesConfig(llm_int8_skip_modules=skipped, **options)
+    if kind == "bnb8":
+        settings = BitsAndBytesConfig(llm_int8_skip_modules=skipped, load_in_8bit=True)
+    else:
+        settings = BitsAndBytesConfig(
+            llm_int8_skip_modules=skipped,
+            load_in_4bit=True,
+            bnb_4bit_quant_type=kind,
+            bnb_4bit_use_double_quant=double_quant,
+            bnb_4bit_compute_dtype=torch.float32,
+        )
     return load_model(source, labels, device, settings)

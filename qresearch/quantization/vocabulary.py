@@ -33,10 +33,17 @@ def _ids(tokenizer: Tokenizer, texts: list[str]) -> list[int]:
     return list(chain.from_iterable(row.ids for chunk in chunks for row in tokenizer.encode_batch_fast(chunk)))
 
 
-def _letters(model: dict[str, Any], piece: str) -> str:
-    return piece.removeprefix(model.get("continuing_subword_prefix") or "").removesuffix(
-        model.get("end_of_word_suffix") or ""
-    )
+def _letters(model: dict[str, Any], token: str) -> str:
+    prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
+    return token.removeprefix(prefix).removesuffix(suffix)
+
+
+def _described(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    return json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+
+
+def _unknown_id(model: dict[str, Any], vocabulary: dict[str, int]) -> Any:
+    return model.get("unk_id", vocabulary.get(model.get("unk_token", "")))
 
 
 def _needed(
@@ -44,18 +51,21 @@ def _needed(
 ) -> set[int]:
     prefix = model.get("continuing_subword_prefix") or ""
 
-    def in_alphabet(piece: str) -> bool:
-        is_letter = len(letters := _letters(model, piece)) <= 1 and (alphabet is None or letters in alphabet)
-        return is_letter or (len(piece), piece[:3]) == (6, "<0x")
+    def in_alphabet(token: str) -> bool:
+        letters = _letters(model, token)
+        is_letter = len(letters) <= 1 and (alphabet is None or letters in alphabet)
+        is_byte = len(token) == 6 and token.startswith("<0x")
+        return is_letter or is_byte
 
-    kept = {piece for piece, index in vocabulary.items() if index in used or in_alphabet(piece)}
+    kept = {token for token, index in vocabulary.items() if index in used or in_alphabet(token)}
     parents: dict[str, list[str]] = {}
     for left, right in model.get("merges", ()):
         parents.setdefault(left + right.removeprefix(prefix), []).extend((left, right))
-    found = kept
-    while found := {parent for piece in found for parent in parents.get(piece, ())} - kept:
-        kept |= found
-    return {vocabulary[piece] for piece in kept}
+    added = kept
+    while added:
+        added = {parent for token in added for parent in parents.get(token, ())} - kept
+        kept |= added
+    return {vocabulary[token] for token in kept}
 
 # %% ../../nbs/api/quantization/vocabulary.ipynb #a81da82b
 def _renumber_processor(processor: dict[str, Any], new: dict[int, int]) -> None:
@@ -73,7 +83,7 @@ def _renumbered(described: dict[str, Any], new: dict[int, int]) -> Tokenizer:
         model["vocab"] = [entry for index, entry in enumerate(model["vocab"]) if index in new]
         model["unk_id"] = new.get(model["unk_id"])
     else:
-        model["vocab"] = {piece: new[index] for piece, index in model["vocab"].items() if index in new}
+        model["vocab"] = {token: new[index] for token, index in model["vocab"].items() if index in new}
     if "merges" in model:
         prefix = model.get("continuing_subword_prefix") or ""
         model["merges"] = [
@@ -98,45 +108,53 @@ def trim_vocabulary(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, texts: list[str]
 ) -> PreTrainedTokenizerBase:
     "Drop the embedding rows of `model` that `texts` do not need, in place. Returns the tokenizer to match."
-    described = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-    original, config = Tokenizer.from_str(json.dumps(described)), model.config
-    vocabulary, before = original.get_vocab(), _ids(original, texts)
+    described = _described(tokenizer)
+    original = Tokenizer.from_str(json.dumps(described))
+    vocabulary = original.get_vocab()
+    before = _ids(original, texts)
+    config = model.config
     named = {name: value for name, value in vars(config).items() if name.endswith("_token_id") and value is not None}
     named_ids = [index for value in named.values() for index in (value if isinstance(value, list) else [value])]
-    unknown = described["model"].get("unk_id", vocabulary.get(described["model"].get("unk_token", "")))
+    unknown = _unknown_id(described["model"], vocabulary)
     used = {*before, *named_ids, *(token["id"] for token in described["added_tokens"]), unknown}
     used |= set(range(first_position(config)))  # So that the padding keeps its id.
     new = {old: index for index, old in enumerate(sorted(_needed(described["model"], vocabulary, used)))}
     trimmed = _renumbered(described, new)
     if _ids(trimmed, texts) != [new[index] for index in before]:
-        raise ValueError("the trimmed tokenizer splits the training texts otherwise")
+        raise ValueError("the trimmed tokenizer splits the training texts differently")
 
     table = model.get_input_embeddings()
     table.weight = torch.nn.Parameter(table.weight.detach()[list(new)])
-    table.num_embeddings, table.padding_idx, config.vocab_size = len(new), new.get(table.padding_idx), len(new)
+    table.num_embeddings = config.vocab_size = len(new)
+    table.padding_idx = new.get(table.padding_idx)
     for name, value in named.items():
         setattr(config, name, [new[index] for index in value] if isinstance(value, list) else new.get(value))
     return _wrapped(trimmed, tokenizer)
 
 # %% ../../nbs/api/quantization/vocabulary.ipynb #5c25ce66
+_MOST_UNKNOWN = 0.03
+_LATIN = set(map(chr, range(0x144)))
+
+
 def student_tokenizer(tokenizer: PreTrainedTokenizerBase, texts: list[str], most: int) -> PreTrainedTokenizerBase:
-    "With about `most` of the pieces of `tokenizer`, or fewer if `texts` need fewer."
-    described = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-    original, model = Tokenizer.from_str(json.dumps(described)), described["model"]
-    vocabulary, counts = original.get_vocab(), Counter(_ids(original, texts))
-    pieces = {index: _letters(model, piece) for piece, index in vocabulary.items()}
-    letters, ranked = (
-        {letter for index in counts for letter in pieces[index]},
-        [index for index, _ in counts.most_common()],
-    )
-    if sum(count == 1 for count in counts.values()) > 0.03 * counts.total():
-        others = (index for index in sorted(pieces) if index not in counts and set(pieces[index]) <= letters)
-        ranked += [index for index in others if not re.fullmatch(r"\[unused\d+\]", pieces[index])][: 2 * len(counts)]
-    unknown = model.get("unk_id", vocabulary.get(model.get("unk_token", "")))
+    "With about `most` of the tokens of `tokenizer`, or fewer if `texts` need fewer."
+    described = _described(tokenizer)
+    model = described["model"]
+    original = Tokenizer.from_str(json.dumps(described))
+    vocabulary = original.get_vocab()
+    counts = Counter(_ids(original, texts))
+    spellings = {index: _letters(model, token) for token, index in vocabulary.items()}
+    letters = {letter for index in counts for letter in spellings[index]}
+    ranked = [index for index, _ in counts.most_common()]
+    seen_once = sum(count == 1 for count in counts.values())
+    if seen_once > _MOST_UNKNOWN * counts.total():
+        others = (index for index in sorted(spellings) if index not in counts and set(spellings[index]) <= letters)
+        ranked += [index for index in others if not re.fullmatch(r"\[unused\d+\]", spellings[index])][: 2 * len(counts)]
+    unknown = _unknown_id(model, vocabulary)
     always = {*tokenizer.all_special_ids, *original.encode("", "").ids, unknown}
     described["added_tokens"] = [
         token for token in described["added_tokens"] if token["id"] in always or token["id"] in counts
     ]
     always |= {token["id"] for token in described["added_tokens"]}
-    kept = _needed(model, vocabulary, always | set(ranked[:most]), letters | set(map(chr, range(0x144))))
+    kept = _needed(model, vocabulary, always | set(ranked[:most]), letters | _LATIN)
     return _wrapped(_renumbered(described, {old: index for index, old in enumerate(sorted(kept))}), tokenizer)

@@ -20,12 +20,13 @@ import numpy as np
 from scipy.special import logsumexp
 from torch import nn
 
-from ..base import Backend
-from .write import stored_weights
+from ..base import LOOSE, Backend, Quantizer, QuantizerJob, check_agreement, stock_outputs
+from .write import GGUF, gguf_obstacle, stored_weights, write_gguf
 from ...config.errors import InputError
-from ...config.files import GGUF
+from ...config.files import atomic_write
 from ...config.messages import say
-from ...models.hardware import Hardware, cpu_flags
+from ...models.hardware import Hardware, cpu_flags, usable_threads
+from ...models.loading import load_model, load_tokenizer, save_description
 from ...models.networks import reply_batches
 from ...models.source import Source
 from ...models.tokens import Tokens
@@ -50,7 +51,8 @@ def require_llama_cpp() -> Any:
             "file alone, qr.export(run, 'model.gguf') needs none."
         )
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)  # Else it prints a page for each model.
-    _check_build((library := import_module("llama_cpp")).llama_print_system_info())
+    library = import_module("llama_cpp")
+    _check_build(library.llama_print_system_info())
     return library
 
 # %% ../../../nbs/api/backends/gguf/backend.ipynb #dfe57449
@@ -64,7 +66,8 @@ class LlamaNetwork:
     path = "llama.cpp"
 
     def __init__(self, file: Path, vocabulary: int, threads: int) -> None:
-        self.file, self.vocabulary, self.threads, library = file, vocabulary, threads, require_llama_cpp()
+        self.file, self.vocabulary, self.threads = file, vocabulary, threads
+        library = require_llama_cpp()
         library.llama_backend_init()
         settings = library.llama_model_default_params()
         settings.n_gpu_layers = 0
@@ -84,7 +87,8 @@ class LlamaNetwork:
         settings.n_ctx, settings.n_seq_max, settings.kv_unified = tokens + _STEP, sequences, True
         settings.n_batch = settings.n_ubatch = _STEP
         settings.n_threads = settings.n_threads_batch = self.threads
-        if not (context := self.library.llama_init_from_model(self.model, settings)):
+        context = self.library.llama_init_from_model(self.model, settings)
+        if not context:
             raise MemoryError(f"llama.cpp has no room for {tokens:,} tokens")
         batch = self.library.llama_batch_init(_STEP, 0, 1)
         try:
@@ -96,17 +100,20 @@ class LlamaNetwork:
     def _logits(self, context: Any, batch: Any, fed: Sequence[Fed]) -> Iterator[np.ndarray]:
         "Those that are wanted. Each is llama.cpp's own memory, until the next is asked for."
         for start in range(0, len(fed), _STEP):
-            batch.n_tokens = len(part := fed[start : start + _STEP])
+            part = fed[start : start + _STEP]
+            batch.n_tokens = len(part)
             for at, token in enumerate(part):
                 batch.token[at], batch.seq_id[at][0], batch.pos[at], batch.logits[at] = token
                 batch.n_seq_id[at] = 1
             if code := self.library.llama_decode(context, batch):
                 raise RuntimeError(f"llama.cpp stopped with code {code}")
-            for at in (at for at, token in enumerate(part) if token[3]):
-                yield np.ctypeslib.as_array(self.library.llama_get_logits_ith(context, at), [self.vocabulary])
+            for at, (*_, is_wanted) in enumerate(part):
+                if is_wanted:
+                    yield np.ctypeslib.as_array(self.library.llama_get_logits_ith(context, at), [self.vocabulary])
 
     def outputs(self, tokens: Tokens) -> np.ndarray:
-        found = np.zeros((len(tokens), 2))
+        "For each row its summed loss, and its number of targets."
+        losses = np.zeros((len(tokens), 2))
         with self._cache(int(tokens.lengths.max(initial=0)), 1) as (context, batch):
             for row in range(len(tokens)):
                 ids, targets = (tokens.batch(np.array([row]))[name].tolist() for name in ("input_ids", "targets"))
@@ -114,8 +121,8 @@ class LlamaNetwork:
                 self.library.llama_memory_clear(self.library.llama_get_memory(context), False)
                 wanted = (target for target in targets if target >= 0)
                 for logits, target in zip(self._logits(context, batch, fed), wanted, strict=True):
-                    found[row] += logsumexp(logits) - logits[target], 1
-        return found
+                    losses[row] += logsumexp(logits) - logits[target], 1
+        return losses
 
     def write(self, replies: list[Reply]) -> None:
         "A reply that is over leaves its batch."
@@ -125,25 +132,35 @@ class LlamaNetwork:
                     fed: list[Fed] = []
                     for row, reply in going.items():
                         ids = reply.prompt + reply.tokens
-                        fed += [
-                            (ids[at], row, at, at == len(ids) - 1)
-                            for at in range(len(ids) - 1 if reply.tokens else 0, len(ids))
-                        ]
+                        first_new = len(ids) - 1 if reply.tokens else 0
+                        fed += [(ids[at], row, at, at == len(ids) - 1) for at in range(first_new, len(ids))]
                     for logits, reply in zip(self._logits(*opened, fed), going.values(), strict=True):
                         reply.add(logits)
+
+# %% ../../../nbs/api/backends/gguf/backend.ipynb #7592836d
+def _make(job: QuantizerJob) -> None:
+    model, tokenizer = load_model(job.source).eval(), load_tokenizer(job.source)
+    with atomic_write(job.out) as draft:
+        model.config.save_pretrained(draft)
+        save_description(draft, tokenizer, job.source.saved | {"gguf": job.variant})
+        write_gguf(draft / GGUF, model, tokenizer, job.variant, job.source.saved.get("stops", []))
+    if job.variant != "q4_0" and "targets" in job.probe.fields:  # Four bits may move a loss as far as a fault would.
+        losses = LlamaNetwork(job.out / GGUF, model.config.vocab_size, usable_threads()).outputs(job.probe)
+        check_agreement("The GGUF file", losses, stock_outputs(job.objective, model, job.probe), "Use int8.", LOOSE)
+
+
+def _check(*_: Any) -> None:
+    require_llama_cpp()
 
 
 class GgufBackend(Backend):
     "Its `model` is the path of the file."
 
-    device = "cpu"
+    quantizer = Quantizer(_make, _check, gguf_obstacle)
 
-    @staticmethod
-    def holds(source: Source) -> bool:
-        return source.is_gguf
-
-    def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool, opened: Any) -> None:
-        self.source, self.model = source, Path(source.location, GGUF)
+    def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool, runner: Any) -> None:
+        self.source = source
+        self.model = Path(source.location, GGUF)
         self.network = LlamaNetwork(self.model, source.config.vocab_size, hardware.threads)
 
     def weights(self) -> nn.Module:

@@ -10,10 +10,10 @@ import os
 import shutil
 from pathlib import Path
 
-from .write import GGUF_VARIANTS, gguf_obstacle, write_gguf
+from .write import GGUF, GGUF_VARIANTS, gguf_obstacle, write_gguf
 from ..predictor import folder_of_variant, naming_files
-from ...config.errors import InputError, listing, refuse
-from ...config.files import GGUF, atomic_write
+from ...config.errors import InputError, listing
+from ...config.files import atomic_write
 from ...config.messages import quiet
 from ...models.adapters import float_model
 from ...models.loading import load_tokenizer
@@ -23,16 +23,15 @@ from ...objectives.table import objective_of
 # %% ../../../nbs/api/backends/gguf/export.ipynb #221baff9
 def export_gguf(path: str | os.PathLike, file: Path, variant: str | None, overwrite: bool = False) -> Path:
     "`path` is a run, whose main variant is written, or the folder of another. An adapter is merged."
-    refuse(
-        {
+    if variant not in (None, *GGUF_VARIANTS):
+        raise InputError(
             f"For GGUF, variant is one of {listing(GGUF_VARIANTS)}, but it is {variant!r:.40}. To start from another "
-            "of the run's variants, give its folder as the run.": variant not in (None, *GGUF_VARIANTS),
-            f"{file} exists already. Choose another name, or give overwrite=True.": file.exists() and not overwrite,
-        }
-    )
-    with naming_files(folder := folder_of_variant(path, None)), quiet():
+            "of the run's variants, give its folder as the run."
+        )
+    folder = folder_of_variant(path, None)
+    with naming_files(folder), quiet():
         source = find_model(str(folder))
-        if source.is_gguf and variant in (None, source.saved.get("gguf")):
+        if source.files() == [folder / GGUF] and variant in (None, source.saved.get("gguf")):
             with atomic_write(file) as draft:
                 shutil.copyfile(folder / GGUF, draft)
             return file

@@ -18,29 +18,36 @@ from tokenizers import Tokenizer
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..base import Backend, Operation, check_agreement, peak_of, stock_outputs
-from .export import onnx_model
-from .graph import stored_codes
+from ..base import Backend, Operation, Quantizer, QuantizerJob, check_agreement, peak_of, stock_outputs
+from .export import export_obstacle, onnx_model
+from .graph import GRAPH, stored_codes
 from .runtime import graph_network, open_session
-from .standalone import write_script
-from ...config.files import GRAPH, atomic_write
+from ..standalone import serving_for, write_script
+from ...config.files import atomic_write
+from ...config.parameters import QuantizingParameters
 from ...models.hardware import Hardware, usable_threads
-from ...models.layers import head_of
-from ...models.loading import save_description
+from ...models.heads import Head, head_of
+from ...models.loading import load_model, load_tokenizer, save_description
 from ...models.source import Source
 from ...models.tokens import Tokens
 from ...objectives.base import Objective
-from ...quantization.recipe import Recipe
+from ...quantization.schemes import Schemes, check_schemes, choose_schemes, simulated
 from ...serving.model import Runner, onnxruntime
+from ...sparsity.masks import inherited_masks
 
 # %% ../../../nbs/api/backends/onnx/backend.ipynb #0801bfff
-_PROTOBUF_LIMIT = 2**31 - 2**27
+_PROTOBUF_LIMIT = 2**31 - 2**27  # A file holds 2 GiB, and the nodes need some of that.
+
+
+def _write_script(folder: Path, objective: str | None, head: Head) -> None:
+    if serving := serving_for(objective, head.server):
+        write_script(folder, serving.model)
 
 
 def save_onnx(
-    folder: Path, model: PreTrainedModel, recipe: Recipe, tokenizer: PreTrainedTokenizerBase, about: dict[str, Any]
+    folder: Path, model: PreTrainedModel, schemes: Schemes, tokenizer: PreTrainedTokenizerBase, about: dict[str, Any]
 ) -> None:
-    proto = onnx_model(model, recipe, "token_type_ids" in tokenizer.model_input_names, about.get("skipped_id"))
+    proto = onnx_model(model, schemes, "token_type_ids" in tokenizer.model_input_names, about.get("skipped_id"))
     onnx.helper.set_model_props(proto, {f"{kind}_prompt": text for kind, text in about.get("prompts", {}).items()})
     large = sum(len(tensor.raw_data) for tensor in proto.graph.initializer) > _PROTOBUF_LIMIT
     with atomic_write(folder) as draft:
@@ -52,18 +59,20 @@ def save_onnx(
             alone.enable_truncation(about["max_length"], direction=tokenizer.truncation_side)
             alone.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
             alone.save(str(draft / "tokenizer.json"), pretty=False)
-        write_script(draft, about.get("objective"), head_of(model))
+        _write_script(draft, about.get("objective"), head_of(model))
 
 
 def check_float_graph(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, objective: Objective, probe: Tokens, beside: Path
 ) -> None:
-    "Before any rounding, which could hide a wrong graph."
+    "Before quantization, which could hide a wrong graph."
     beside.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside.parent) as scratch:
-        save_onnx(folder := Path(scratch, "float"), model, {}, tokenizer, objective.about)
-        network = graph_network(Runner(folder / GRAPH, usable_threads()), objective.head)
-    for row in map(probe.select, np.arange(len(probe))[:, None]):  # Padding changes some stock models' answers.
+        folder = Path(scratch, "float")
+        save_onnx(folder, model, {}, tokenizer, objective.about)
+        network = graph_network(Runner(folder / GRAPH, usable_threads()), head_of(model))
+    for index in range(len(probe)):  # One at a time, since padding changes some stock models' answers.
+        row = probe.select(np.array([index]))
         expected = stock_outputs(objective, model, row)
         check_agreement("The ONNX graph", network.outputs(row), expected, "Use bnb8, nf4 or fp4.")
 
@@ -82,20 +91,22 @@ def _profiled(file: Path, fed: dict[str, np.ndarray]) -> list[tuple[onnx.NodePro
             enable_profiling=True,
             profile_file_prefix=f"{scratch}/profile",
         )
-        session.run(None, {found.name: fed[found.name] for found in session.get_inputs()})
+        session.run(None, {value.name: fed[value.name] for value in session.get_inputs()})
         events = json.loads(Path(session.end_profiling()).read_text())
         nodes = {f"{node.name}_kernel_time": node for node in onnx.load(f"{scratch}/folded.onnx").graph.node}
     return [(nodes[event["name"]], event["args"]) for event in events if event["name"] in nodes]
 
 
 def _score_bytes(node: onnx.NodeProto, facts: dict[str, Any]) -> int:
-    queries, keys = (next(iter(found.values())) for found in facts["input_type_shape"][:2])
+    queries, keys = (next(iter(shape.values())) for shape in facts["input_type_shape"][:2])
     return 4 * math.prod(queries[:2]) * keys[1] * onnx.helper.get_node_attr_value(node, "q_num_heads")
 
 
 def graph_activations(file: Path, fed: dict[str, np.ndarray]) -> tuple[int, int]:
     "The peak in bytes for the inputs `fed`, as counted and as measured."
-    profile, steps, owners = _profiled(file, fed), [], dict[str, str]()
+    profile = _profiled(file, fed)
+    steps = []
+    owners: dict[str, str] = {}  # A view belongs to the node that made the value it looks at.
     for node, facts in profile:
         step = Operation([owners.get(name, name) for name in node.input], {})
         owners |= dict.fromkeys(node.output, str(step.reads[0]) if node.op_type in _VIEWS else node.name)
@@ -109,17 +120,47 @@ def graph_activations(file: Path, fed: dict[str, np.ndarray]) -> tuple[int, int]
     return peak_of(steps), max(in_use) - before
 
 # %% ../../../nbs/api/backends/onnx/backend.ipynb #7a58bef1
+_BITS = {"int8": 8, "int4": 4}
+
+
+def _check(variant: str, config: QuantizingParameters, skeleton: PreTrainedModel, has_rows: bool) -> None:
+    check_schemes(_BITS[variant], config, skeleton, has_rows)
+
+
+def _obstacle(skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str | None:
+    return export_obstacle(skeleton, "token_type_ids" in tokenizer.model_input_names)
+
+
+def _make(job: QuantizerJob) -> dict[str, Any]:
+    model = load_model(job.source, device=job.device).eval()
+    tokenizer = load_tokenizer(job.source)
+    check_float_graph(model, tokenizer, job.objective, job.probe, job.out)
+    masks = inherited_masks(model)
+    schemes, layers = choose_schemes(model, _BITS[job.variant], job.config, job.calibration, job.objective)
+    recovery = None
+    if job.config.qat_steps and job.recover:
+        with simulated(model, schemes):
+            recovery = job.recover(model, masks)
+    save_onnx(job.out, model, schemes, tokenizer, job.source.saved | job.objective.for_serving(tokenizer))
+    return {"layers": layers, "recovery": recovery}
+
+
 class OnnxBackend(Backend):
-    device = "cpu"
+    quantizer = Quantizer(_make, _check, _obstacle, is_tunable=True)
 
-    @staticmethod
-    def holds(source: Source) -> bool:
-        return source.is_graph
+    def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool, runner: Any) -> None:
+        self.source = source
+        self.file = Path(source.location, GRAPH)
+        self.network = graph_network(runner or Runner(self.file, hardware.threads), source.head)
 
-    def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool, opened: Any) -> None:
-        self.source, self.file = source, Path(source.location, GRAPH)
-        runner = opened or Runner(self.file, hardware.threads)
-        self.model, self.network = runner.session, graph_network(runner, source.head)
+    @property
+    def model(self) -> Any:  # type: ignore[override]
+        return self.network.runner.session
+
+    @classmethod
+    def export(cls, source: Source, draft: Path, name: str) -> None:
+        super().export(source, draft, name)
+        _write_script(draft, source.saved.get("objective"), source.head)
 
     def weights(self) -> nn.Module:
         return stored_codes(self.file, self.source.skeleton())

@@ -14,15 +14,16 @@ from transformers import PreTrainedModel
 
 from .graph import HIDDEN, Graph
 from ...models.embbert import CausalConvolution
-from ...models.layers import head_of
-from ...quantization.recipe import Recipe
+from ...models.heads import head_of
+from ...quantization.schemes import Schemes
 
 # %% ../../../nbs/api/backends/onnx/embbert.ipynb #31a47317
 class EmbBertWriter:
     takes_segments = False
 
-    def __init__(self, model: PreTrainedModel, recipe: Recipe) -> None:
-        self.model, self.graph = model, Graph(model, recipe)
+    def __init__(self, model: PreTrainedModel, schemes: Schemes) -> None:
+        self.model = model
+        self.graph = Graph(model, schemes)
         self.node, self.product = self.graph.node, self.graph.product
         self.pasts: list[onnx.ValueInfoProto] = []
         self.presents: dict[str, onnx.ValueInfoProto] = {}
@@ -69,9 +70,10 @@ class EmbBertWriter:
         squares = node("ReduceSumSquare", node("Mul", states, self.real), [1])
         return node("Sqrt", node("Add", node("Div", squares, node("ReduceSum", self.real, [1])), 1e-12))
 
-    def logits(self, segment_ids: bool) -> tuple[str, list[str | int]]:
-        "The value, and its shape."
-        model, body, classifies = self.model, self.model.base_model, head_of(self.model) == "classifier"
+    def logits(self, segment_ids: bool) -> tuple[str, int]:
+        "The value, and its width."
+        model, body = self.model, self.model.base_model
+        classifies = head_of(model).per_text
         states = self.embedded(body.embeddings)
         for block in body.blocks:
             states = self.block(block, states, classifies and block is body.blocks[-1])
@@ -79,6 +81,6 @@ class EmbBertWriter:
             states = self.convolved(body.convolution, self.node("Mul", states, self.real))
         if classifies:
             pooled = self.node("Squeeze", states if body.blocks else self.root_mean_square(states), [1])
-            return self.product(model.classifier, pooled), ["rows", model.config.num_labels]
+            return self.product(model.classifier, pooled), model.config.num_labels
         states = self.node("Gather", self.node("Flatten", states, axis=2), "wanted")
-        return self.product(model.decoder, self.product(model.narrow, states)), ["wanted", model.config.vocab_size]
+        return self.product(model.decoder, self.product(model.narrow, states)), model.config.vocab_size

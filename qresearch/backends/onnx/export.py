@@ -12,30 +12,34 @@ from transformers import PreTrainedModel
 from .traced import traced_model
 from .written import is_written, written_model
 from ...config.errors import InputError, cause
+from ...models.heads import head_of
 from ...models.layers import blocks
 from ...models.surgery import blank_like
-from ...quantization.recipe import Recipe
+from ...quantization.schemes import Schemes
 from ...serving.model import start_session
 from ...sparsity.masks import prunable
 
 # %% ../../../nbs/api/backends/onnx/export.ipynb #185261cb
 def onnx_model(
-    model: PreTrainedModel, recipe: Recipe, segment_ids: bool, skipped_id: int | None = None
+    model: PreTrainedModel, schemes: Schemes, segment_ids: bool, skipped_id: int | None = None
 ) -> onnx.ModelProto:
     """From `input_ids`, `attention_mask` and, with `segment_ids`, `token_type_ids`, to `logits`. A language model gives
     them only for the tokens that are `wanted`, counted row after row; a causal one also takes and gives its cache."""
     if is_written(model):
-        return written_model(model, recipe, segment_ids, skipped_id)
-    return traced_model(model, recipe, segment_ids)
+        return written_model(model, schemes, segment_ids, skipped_id)
+    return traced_model(model, schemes, segment_ids)
 
 # %% ../../../nbs/api/backends/onnx/export.ipynb #c9452126
 def export_obstacle(skeleton: PreTrainedModel, segment_ids: bool) -> str | None:
     "Why it has no ONNX graph, if it has none."
+    head = head_of(skeleton)
+    if not head.exports_to_onnx:
+        return f"there is no graph for {head.purpose}"
     if is_written(skeleton):
         return None
-    rounded = sum(layer.get_parameter("weight").numel() for layer in prunable(skeleton).values())
-    if 2 * rounded < sum(parameter.numel() for parameter in blocks(skeleton).parameters()):
-        return "most weights of its blocks are in no linear layer, so they would not be rounded"
+    quantized = sum(layer.get_parameter("weight").numel() for layer in prunable(skeleton).values())
+    if 2 * quantized < sum(parameter.numel() for parameter in blocks(skeleton).parameters()):
+        return "most weights of its blocks are in no linear layer, so they would not be quantized"
     try:
         start_session(traced_model(blank_like(skeleton), {}, segment_ids).SerializeToString(), 1)
     except InputError as error:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ...config.errors import InputError, cause
+from ...models.heads import Head
 from ...models.tokens import MODEL_FIELDS, Tokens
 from ...serving.language import Reply, token_logits, write_replies
 from ...serving.model import Runner, start_session
@@ -51,30 +52,34 @@ class GraphClassifier:
 class GraphSpanFinder(GraphClassifier):
     def outputs(self, tokens: Tokens) -> np.ndarray:
         logits = np.full((len(tokens), tokens.lengths.max(initial=0), 2), RULED_OUT, np.float32)
-        found = np.concatenate(self._rows(tokens))
+        flat = np.concatenate(self._rows(tokens))
         real = np.arange(logits.shape[1]) < tokens.lengths[:, None]
-        logits[real] = np.where(tokens.fields["allowed"][:, None], found, RULED_OUT)
+        logits[real] = np.where(tokens.fields["allowed"][:, None], flat, RULED_OUT)
         return logits
 
 
 class GraphTagger(GraphClassifier):
     def outputs(self, tokens: Tokens) -> np.ndarray:
-        found, real = np.concatenate(self._rows(tokens)), np.arange(tokens.lengths.max()) < tokens.lengths[:, None]
-        logits = np.zeros((*real.shape, found.shape[1]), np.float32)
-        logits[real] = found * (tokens.batch(np.arange(len(tokens)))["targets"].numpy()[:, None] >= 0)
+        flat = np.concatenate(self._rows(tokens))
+        real = np.arange(tokens.lengths.max()) < tokens.lengths[:, None]
+        logits = np.zeros((*real.shape, flat.shape[1]), np.float32)
+        has_target = tokens.batch(np.arange(len(tokens)))["targets"].numpy() >= 0
+        logits[real] = np.where(has_target[:, None], flat, 0)
         return logits
 
 
 class GraphLanguageModel(GraphClassifier):
     def outputs(self, tokens: Tokens) -> np.ndarray:
-        found = np.zeros((len(tokens), 2))
+        "For each row its summed loss, and its number of targets."
+        losses = np.zeros((len(tokens), 2))
         for row in range(len(tokens)):
             batch = tokens.batch(np.array([row]))
-            if len(wanted := (batch["targets"] >= 0).nonzero()[:, 0]):
+            wanted = (batch["targets"] >= 0).nonzero()[:, 0]
+            if len(wanted):
                 logits = torch.from_numpy(token_logits(self.runner, batch["input_ids"].numpy(), wanted.numpy())[0])
                 loss = torch.nn.functional.cross_entropy(logits, batch["targets"][wanted], reduction="sum")
-                found[row] = loss, len(wanted)
-        return found
+                losses[row] = loss, len(wanted)
+        return losses
 
     def likeliest(self, ids: list[int], positions: list[int]) -> list[int]:
         return token_logits(self.runner, ids, positions)[0].argmax(1).tolist()
@@ -83,6 +88,9 @@ class GraphLanguageModel(GraphClassifier):
         write_replies(self.runner, replies)
 
 
-def graph_network(runner: Runner, head: str) -> GraphClassifier:
-    kinds = {"classifier": GraphClassifier, "embedder": GraphClassifier, "span": GraphSpanFinder, "tokens": GraphTagger}
-    return kinds.get(head, GraphLanguageModel)(runner)
+def graph_network(runner: Runner, head: Head) -> GraphClassifier:
+    if head.predicts_tokens:
+        return GraphLanguageModel(runner)
+    if head.per_token:
+        return GraphTagger(runner) if head.labelled else GraphSpanFinder(runner)
+    return GraphClassifier(runner)

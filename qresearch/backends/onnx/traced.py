@@ -10,30 +10,40 @@ import onnx
 from onnx import helper
 from transformers import PreTrainedModel
 
-from .graph import Graph, output_name
+from .graph import Graph, output_name, output_shape
 from .tracing import OURS, outline_of, state_of
 from ...models.dense import dense_layers
-from ...models.layers import head_of
-from ...quantization.recipe import Recipe
+from ...models.heads import head_of
+from ...quantization.schemes import Schemes
 
 # %% ../../../nbs/api/backends/onnx/traced.ipynb #f02fee8a
 def _shaped(value: onnx.ValueInfoProto, model: PreTrainedModel) -> onnx.ValueInfoProto:
     "With the names of the sizes that vary, in place of the exporter's expressions."
-    head, kind = head_of(model), value.type.tensor_type
-    sizes = [size.dim_value for size in kind.shape.dim]
-    by_head = {"classifier": ["rows", model.config.num_labels], "span": ["rows", "tokens", 2]}
-    by_head |= {"tokens": ["rows", "tokens", model.config.num_labels], "embedder": ["rows", sizes[-1]]}
-    shapes = {"logits": by_head.get(head, ["wanted", sizes[-1]]), "wanted": ["wanted"]}
-    shapes["attention_mask"] = ["rows", "seen" if head == "causal" else "tokens"]
-    if len(sizes) == 4:
-        shapes[value.name] = ["rows", sizes[1], "past" if value.name.startswith("past") else "seen", sizes[3]]
-    name = output_name(model) if value.name == "logits" else value.name
-    return helper.make_tensor_value_info(name, kind.elem_type, shapes.get(value.name, ["rows", "tokens"]))
+    head, tensor = head_of(model), value.type.tensor_type
+    sizes = [size.dim_value for size in tensor.shape.dim]
+    name = value.name
+    shape: list[str | int]
+    if name == "logits":
+        name = output_name(model)
+        width = model.config.num_labels if head.labelled else head.fixed_outputs or sizes[-1]
+        shape = output_shape(head, width)
+    elif name == "wanted":
+        shape = ["wanted"]
+    elif name == "attention_mask" and head.generates:
+        shape = ["rows", "seen"]
+    elif len(sizes) == 4:  # Cached keys or values.
+        shape = ["rows", sizes[1], "past" if name.startswith("past") else "seen", sizes[3]]
+    else:
+        shape = ["rows", "tokens"]
+    return helper.make_tensor_value_info(name, tensor.elem_type, shape)
 
 
-def traced_model(model: PreTrainedModel, recipe: Recipe, segment_ids: bool) -> onnx.ModelProto:
-    outline, graph, state = outline_of(model, segment_ids).graph, Graph(model, recipe), state_of(model)
-    constants, values = {tensor.name: tensor for tensor in outline.initializer}, dict[str, str]()
+def traced_model(model: PreTrainedModel, schemes: Schemes, segment_ids: bool) -> onnx.ModelProto:
+    outline = outline_of(model, segment_ids).graph
+    graph = Graph(model, schemes)
+    state = state_of(model)
+    constants = {tensor.name: tensor for tensor in outline.initializer}
+    values: dict[str, str] = {}  # What takes the place of each placeholder's output.
     normed = {node.input[0] for node in outline.node if node.op_type == "LayerNormalization"}
     for node in outline.node:
         node.input[:] = [values.get(name, name) for name in node.input]
@@ -44,11 +54,11 @@ def traced_model(model: PreTrainedModel, recipe: Recipe, segment_ids: bool) -> o
                 graph.stored[name] = constants[name]
         if node.domain == OURS:
             layer = model.get_submodule(helper.get_node_attr_value(node, "layer").decode())
-            values[node.output[0]] = (graph.product if node.op_type == "product" else graph.lookup)(
-                layer, node.input[0]
-            )
+            write = graph.product if node.op_type == "product" else graph.lookup
+            values[node.output[0]] = write(layer, node.input[0])
         else:
-            node.op_type = "Sum" if node.op_type == "Add" and node.output[0] in normed else node.op_type
+            if node.op_type == "Add" and node.output[0] in normed:
+                node.op_type = "Sum"
             graph.nodes.append(node)
     inputs = [_shaped(value, model) for value in outline.input if value.name not in state]
     ends = {values.get(value.name, value.name): _shaped(value, model) for value in outline.output}

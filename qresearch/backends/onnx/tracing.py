@@ -27,7 +27,8 @@ from transformers.pytorch_utils import Conv1D
 from ...config.errors import InputError, cause
 from ...config.messages import say
 from ...models.cache import cached_arrays
-from ...models.layers import head_of, matrix, watching_inputs, with_lookup
+from ...models.heads import head_of
+from ...models.layers import matrix, watching_inputs, with_lookup
 from ...models.pooling import pooled
 from ...models.static import Recurrence
 from ...models.surgery import blank_like
@@ -78,21 +79,25 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
 class _Call(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        self.call, self.head = partial(torch.func.functional_call, model), head_of(model)
-        self.pooling = model.config.sentence_pooling if self.head == "embedder" else None
+        self.call = partial(torch.func.functional_call, model)
+        self.head = head_of(model)
+        self.pooling = model.config.sentence_pooling if self.head.gives_vectors else None
         self.watching = partial(watching_inputs, {0: model.get_output_embeddings()})
 
     def forward(self, fed: dict[str, Tensor], pasts: list[Tensor], state: dict[str, Tensor]) -> tuple[Tensor, ...]:
         given: dict[str, Any] = {name: value for name, value in fed.items() if name != "wanted"}
-        if self.head not in ("masked", "causal"):
-            found = self.call(state, (), given)
+        if not self.head.predicts_tokens:
+            output = self.call(state, (), given)
             if self.pooling:
-                return (pooled(found.last_hidden_state, fed["attention_mask"], **self.pooling),)
-            return (torch.stack([found.start_logits, found.end_logits], 2) if self.head == "span" else found.logits,)
+                return (pooled(output.last_hidden_state, fed["attention_mask"], **self.pooling),)
+            if "start_logits" in output:
+                return (torch.stack([output.start_logits, output.end_logits], 2),)
+            return (output.logits,)
         cache = DynamicCache()
         for index in range(len(pasts) // 2):
             cache.update(pasts[2 * index], pasts[2 * index + 1], index)
-        given |= {"past_key_values": cache, "use_cache": True} if self.head == "causal" else {}
+        if self.head.generates:
+            given |= {"past_key_values": cache, "use_cache": True}
         with self.watching(lambda _, states: states.flatten(0, 1).index_select(0, fed["wanted"])[None]):
             logits = self.call(state, (), given).logits[0]
         return logits, *(values for layer in cache.layers for values in (layer.keys, layer.values))
@@ -101,18 +106,24 @@ class _Call(nn.Module):
 def _empty_caches(call: _Call, fed: dict[str, Tensor], state: dict[str, Tensor]) -> list[Tensor]:
     "Only a call tells their shapes."
     zeros = {name: value.new_zeros(()).expand(value.shape) for name, value in state.items()}
-    if not (caches := call(fed, [], zeros)[1:]) or not all(map(torch.is_tensor, caches)):
+    caches = call(fed, [], zeros)[1:]
+    if not caches or not all(map(torch.is_tensor, caches)):
         raise ValueError("it keeps no cache of keys and values")
     return [torch.zeros(len(cache), cache.shape[1], 7, cache.shape[3]) for cache in caches]
 
 
 def _export(model: PreTrainedModel, segment_ids: bool) -> onnx.ModelProto:
-    call, free = _Call(model), torch.export.Dim.DYNAMIC
+    call = _Call(model)
+    free = torch.export.Dim.DYNAMIC
     state = {name: torch.empty(value.shape, dtype=value.dtype) for name, value in state_of(model).items()}
     fed = {name: torch.ones(3, 5, dtype=torch.long) for name in ("input_ids", "attention_mask")}
-    fed |= {"token_type_ids": torch.zeros(3, 5, dtype=torch.long)} if segment_ids else {}
-    fed |= {"wanted": torch.arange(4)} if call.head in ("masked", "causal") else {}
-    if pasts := _empty_caches(call, fed, state) if call.head == "causal" else []:
+    if segment_ids:
+        fed["token_type_ids"] = torch.zeros(3, 5, dtype=torch.long)
+    if call.head.predicts_tokens:
+        fed["wanted"] = torch.arange(4)
+    pasts = []
+    if call.head.generates:
+        pasts = _empty_caches(call, fed, state)
         fed["attention_mask"] = torch.ones(3, 12, dtype=torch.long)
     caches = [f"{kind}_{index}" for index in range(len(pasts) // 2) for kind in ("key", "value")]
     _with_placeholders(model)
@@ -131,11 +142,11 @@ def _export(model: PreTrainedModel, segment_ids: bool) -> onnx.ModelProto:
     longest = min(getattr(model.config, "max_position_embeddings", None) or 512, 512) - 2  # Some count from 2.
     ranges = program.exported_program.range_constraints  # Those named u are of values within, and not of inputs.
     if any(bounds.upper < longest for symbol, bounds in ranges.items() if not str(symbol).startswith("u")):
-        raise ValueError("its code takes another course for longer rows")
+        raise ValueError("its code takes another branch for longer rows")
     return program.model_proto
 
 # %% ../../../nbs/api/backends/onnx/tracing.ipynb #be0dc178
-_EDITION = 1  # Raise it when the outline of the same model changes.
+_CACHE_VERSION = 1  # Raise it when the outline of the same model changes.
 _NO_SHAPE = ("id2label", "label2id", "problem_type", "architectures", "_name_or_path", "dtype", "transformers_version")
 
 
@@ -145,7 +156,8 @@ def _reason(error: BaseException) -> str:
 
 def outline_of(model: PreTrainedModel, segment_ids: bool) -> onnx.ModelProto:
     "`model` may be a skeleton. Raises `InputError` with the reason, if it cannot be traced."
-    config = (blank := blank_like(model, num_labels=2, use_cache=False)).config
+    blank = blank_like(model, num_labels=2, use_cache=False)
+    config = blank.config
     segment_ids = segment_ids and getattr(config, "type_vocab_size", 0) > 0
 
     def make() -> dict[str, np.ndarray]:
@@ -161,7 +173,7 @@ def outline_of(model: PreTrainedModel, segment_ids: bool) -> onnx.ModelProto:
 
     settings = {name: repr(value) for name, value in config.to_dict().items() if name not in _NO_SHAPE}
     code = inspect.getsource(sys.modules[type(model).__module__])
-    key = [_EDITION, type(model).__name__, code, settings, config._attn_implementation, segment_ids]
+    key = [_CACHE_VERSION, type(model).__name__, code, settings, config._attn_implementation, segment_ids]
     key += map(version, ("torch", "transformers", "onnxscript"))
     return onnx.load_from_string(cached_arrays("outlines", key, make)["graph"].tobytes())
 

@@ -15,13 +15,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .embbert import EmbBertWriter
-from .graph import HIDDEN, Graph, output_name
+from .graph import HIDDEN, Graph, output_name, output_shape
 from ...models.architectures import ACTIVATION, ARCHITECTURES, first_position
 from ...models.dense import dense_layers, vector_width
 from ...models.embbert import EmbBertConfig
-from ...models.layers import blocks, head_of, matrix, output_layer
+from ...models.heads import CAUSAL_LM, CLASSIFIER, EMBEDDER, MASKED_LM, SPAN_FINDER, TAGGER, head_of
+from ...models.layers import blocks, matrix, output_layer
 from ...models.networks import can_pack
-from ...quantization.recipe import Recipe
+from ...quantization.schemes import Schemes
 
 # %% ../../../nbs/api/backends/onnx/written.ipynb #bd6817fe
 _FLOAT, _INTEGER, _value = TensorProto.FLOAT, TensorProto.INT64, helper.make_tensor_value_info
@@ -39,23 +40,26 @@ def is_written(model: PreTrainedModel) -> bool:
     "Whether `model` is of an architecture, and in a setting, that has a hand-written graph."
     if isinstance(model.config, EmbBertConfig):
         return True
-    return (
-        can_pack(model)
-        and getattr(model.config, ARCHITECTURES[model.config.model_type].activation_setting) in ACTIVATIONS
-    )
+    if not can_pack(model):
+        return False
+    return getattr(model.config, ARCHITECTURES[model.config.model_type].activation_setting) in ACTIVATIONS
 
 
 class _Writer:
-    def __init__(self, model: PreTrainedModel, recipe: Recipe, skipped_id: int | None) -> None:
-        self.model, self.config, self.graph = model, model.config, Graph(model, recipe)
-        self.paths = ARCHITECTURES[model.config.model_type]
+    def __init__(self, model: PreTrainedModel, schemes: Schemes, skipped_id: int | None) -> None:
+        self.model, self.config = model, model.config
+        self.head = head_of(model)
+        self.paths = ARCHITECTURES[self.config.model_type]
+        self.part = model.base_model.get_submodule
+        self.graph = Graph(model, schemes)
+        self.node = self.graph.node
         self.head_width = (
             getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
         )
-        self.node, self.part = self.graph.node, model.base_model.get_submodule
-        self.head, self.takes_segments = head_of(model), bool(self.paths.segments)
+        self.takes_segments = bool(self.paths.segments)
         self.pasts: list[onnx.ValueInfoProto] = []
         self.presents: dict[str, onnx.ValueInfoProto] = {}
+
         counted = self.node("CumSum", "attention_mask", 1)
         self.positions = self.of_new_tokens(self.node("Max", self.node("Sub", counted, 1), 0), axis=1)
         self.steps = self.node("Range", 0, self.node("Squeeze", self.node("Shape", "attention_mask", start=1)), 1)
@@ -65,11 +69,11 @@ class _Writer:
             "LessOrEqual", self.steps, self.node("Unsqueeze", self.of_new_tokens(self.steps, axis=0), [1])
         )
         self.bias = self.node("Where", earlier, self.last_bias, HIDDEN if self.paths.causal else self.last_bias)
-        pooling = self.config.sentence_pooling["mode"] if self.head == "embedder" else None
-        self.reads_one_token = self.head == "classifier" or pooling == ("lasttoken" if self.paths.causal else "cls")
-        if self.head == "classifier" or pooling in ("cls", "lasttoken"):
+        pooling = self.config.sentence_pooling["mode"] if self.head.gives_vectors else None
+        self.reads_one_token = self.head.per_text or pooling == ("lasttoken" if self.paths.causal else "cls")
+        if self.head.per_text or pooling in ("cls", "lasttoken"):
             self.classified = self.node("ArgMax", counted if pooling == "lasttoken" else "attention_mask", axis=1)
-        if self.head == "classifier" and self.paths.causal:  # As stock transformers, the last token that does not pad.
+        if self.head.per_text and self.paths.causal:  # As stock transformers, the last token that does not pad.
             padding = self.node("Equal", "input_ids", -1 if skipped_id is None else skipped_id)
             self.classified = self.node("ArgMax", self.node("Where", padding, 0, counted), axis=1)
             seen = self.node("LessOrEqual", self.steps, self.node("Unsqueeze", self.classified, [1, 2]))
@@ -77,7 +81,7 @@ class _Writer:
 
     def of_new_tokens(self, values: str, axis: int) -> str:
         "A causal language model's mask also covers the tokens of earlier calls."
-        if self.head != "causal":
+        if not self.head.generates:
             return values
         return self.node("Slice", values, self.node("Neg", self.node("Shape", "input_ids", start=1)), [2**62], [axis])
 
@@ -127,16 +131,20 @@ class _Writer:
         makers, reader = [block.get_submodule(path) for path in unit.makers], block.get_submodule(unit.reader)
         heads = matrix(reader).shape[1] // self.head_width
         shared = matrix(makers[1]).shape[0] // self.head_width if len(makers) == 3 else heads
-        divisors = self.graph.smoothing_of(reader, makers[2]) if len(makers) == 3 and self.head != "causal" else None
+        divisors = None
+        if len(makers) == 3 and not self.head.generates:
+            divisors = self.graph.smoothing_of(reader, makers[2])
         query, key, value = self.projected(makers, states, last, divisors)
         if not self.paths.positions:
             query = self.rotated(query, self.at_classified(self.positions) if last else self.positions, heads)
             key = self.rotated(key, self.positions, shared)
         scale = block.get_submodule(unit.makers[0].rpartition(".")[0]).scaling
-        bias, counts = self.last_bias if last else self.bias, {"q_num_heads": heads, "kv_num_heads": shared}
-        if self.head != "causal":
+        bias = self.last_bias if last else self.bias
+        counts = {"q_num_heads": heads, "kv_num_heads": shared}
+        if not self.head.generates:
             mixed = self.node("Attention", query, key, value, bias, scale=scale, **counts)
-            self.graph.smoothed |= set() if divisors is None else {mixed}
+            if divisors is not None:
+                self.graph.smoothed.add(mixed)
             return self.graph.product(reader, mixed)
         names = [f"{kind}_{len(self.pasts) // 2}" for kind in ("key", "value")]
         pasts = [f"past_{name}" for name in names]
@@ -154,12 +162,13 @@ class _Writer:
         unit = self.paths.neurons
         first, *gated = (self.graph.product(block.get_submodule(path), states) for path in unit.makers)
         active = self.activated(first)
-        return self.graph.product(
-            block.get_submodule(unit.reader), self.node("Mul", active, *gated) if gated else active
-        )
+        if gated:
+            active = self.node("Mul", active, *gated)
+        return self.graph.product(block.get_submodule(unit.reader), active)
 
     def block(self, block: nn.Module, states: str, last: bool) -> str:
-        norm, (first, second) = self.graph.norm, map(block.get_submodule, self.paths.norms)
+        norm = self.graph.norm
+        first, second = map(block.get_submodule, self.paths.norms)
         residual = self.at_classified(states) if last else states
         if not self.paths.final_norm:
             states = norm(first, self.node("Sum", residual, self.attention(block, states, last)))
@@ -170,65 +179,91 @@ class _Writer:
 
     def through(self, steps: tuple[str, ...], states: str) -> str:
         for step in steps:
-            if step[0].isupper():
-                states = self.activated(states) if step == ACTIVATION else self.node(step, states)
+            if step == ACTIVATION:
+                states = self.activated(states)
+            elif step[0].isupper():  # One of ONNX's operators.
+                states = self.node(step, states)
             else:
                 layer = self.model.get_submodule(step)
-                states = (self.graph.norm if isinstance(layer, nn.LayerNorm) else self.graph.product)(layer, states)
+                write = self.graph.norm if isinstance(layer, nn.LayerNorm) else self.graph.product
+                states = write(layer, states)
         return states
 
     def pooled(self, states: str, mode: str, normalize: bool) -> str:
         real = self.node("Unsqueeze", self.node("Cast", "attention_mask", to=_FLOAT), [2])
         if mode == "mean":
-            states = self.node(
-                "Div", self.node("ReduceSum", self.node("Mul", states, real), [1]), self.node("ReduceSum", real, [1])
-            )
+            total = self.node("ReduceSum", self.node("Mul", states, real), [1])
+            states = self.node("Div", total, self.node("ReduceSum", real, [1]))
         elif mode == "max":
-            states = self.node(
-                "ReduceMax", self.node("Add", states, self.node("Mul", self.node("Sub", real, 1.0), 1e9)), [1]
-            )
+            penalty = self.node("Mul", self.node("Sub", real, 1.0), 1e9)  # So that padding is never the largest.
+            states = self.node("ReduceMax", self.node("Add", states, penalty), [1])
         elif not self.reads_one_token:
             states = self.at_classified(states)
         vectors = self.node("Squeeze", states, [1])
         return self.node("LpNormalization", vectors, axis=1) if normalize else vectors
 
-    def logits(self, segment_ids: bool) -> tuple[str, list[str | int]]:
-        "The value, and its shape."
-        states, stacked, depth = self.embedded(segment_ids), blocks(self.model), self.config.num_hidden_layers
+    # Each of these writes a head on the body's last states, and returns its value and its width.
+
+    def classes(self, states: str) -> tuple[str, int]:
+        return self.node("Squeeze", self.through(self.paths.classifier, states), [1]), self.config.num_labels
+
+    def vectors(self, states: str) -> tuple[str, int]:
+        vectors = self.pooled(states, **self.config.sentence_pooling)
+        for layer in dense_layers(self.model):
+            vectors = self.graph.dense(layer, vectors)
+        return vectors, vector_width(self.config)
+
+    def tags(self, states: str) -> tuple[str, int]:
+        return self.graph.product(output_layer(self.model), states), self.config.num_labels
+
+    def span_ends(self, states: str) -> tuple[str, int]:
+        return self.through(("qa_outputs",), states), 2
+
+    def masked_tokens(self, states: str) -> tuple[str, int]:
+        return self.through(self.paths.masked, self.wanted(states)), self.config.vocab_size
+
+    def next_tokens(self, states: str) -> tuple[str, int]:
+        return self.graph.product(self.model.get_output_embeddings(), self.wanted(states)), self.config.vocab_size
+
+    HEAD_WRITERS = {
+        CLASSIFIER: classes,
+        EMBEDDER: vectors,
+        TAGGER: tags,
+        SPAN_FINDER: span_ends,
+        MASKED_LM: masked_tokens,
+        CAUSAL_LM: next_tokens,
+    }
+
+    def wanted(self, states: str) -> str:
+        return self.node("Gather", self.node("Flatten", states, axis=2), "wanted")
+
+    def logits(self, segment_ids: bool) -> tuple[str, int]:
+        "The value, and its width."
+        states = self.embedded(segment_ids)
+        stacked, depth = blocks(self.model), self.config.num_hidden_layers
         for index in range(depth):
             last = self.reads_one_token and index == depth - 1
             states = self.block(stacked[index * len(stacked) // depth], states, last)
         states = self.graph.norm(self.part(self.paths.final_norm), states) if self.paths.final_norm else states
-        if self.head == "classifier":
-            logits = self.node("Squeeze", self.through(self.paths.classifier, states), [1])
-            return logits, ["rows", self.config.num_labels]
-        if self.head == "embedder":
-            vectors = self.pooled(states, **self.config.sentence_pooling)
-            for layer in dense_layers(self.model):
-                vectors = self.graph.dense(layer, vectors)
-            return vectors, ["rows", vector_width(self.config)]
-        if self.head == "tokens":
-            return self.graph.product(output_layer(self.model), states), ["rows", "tokens", self.config.num_labels]
-        if self.head == "span":
-            return self.through(("qa_outputs",), states), ["rows", "tokens", 2]
-        states = self.node("Gather", self.node("Flatten", states, axis=2), "wanted")
-        if self.head == "masked":
-            return self.through(self.paths.masked, states), ["wanted", self.config.vocab_size]
-        return self.graph.product(self.model.get_output_embeddings(), states), ["wanted", self.config.vocab_size]
+        return self.HEAD_WRITERS[self.head](self, states)
 
 
 def written_model(
-    model: PreTrainedModel, recipe: Recipe, segment_ids: bool, skipped_id: int | None = None
+    model: PreTrainedModel, schemes: Schemes, segment_ids: bool, skipped_id: int | None = None
 ) -> onnx.ModelProto:
-    """From `input_ids`, `attention_mask` and, with `segment_ids`, `token_type_ids`, to `logits`. A language model gives
-    them only for the tokens that are `wanted`, counted row after row; a causal one also takes and gives its cache."""
-    writer = (
-        _Writer(model, recipe, skipped_id) if model.config.model_type in ARCHITECTURES else EmbBertWriter(model, recipe)
-    )
-    logits, shape = writer.logits(segment_ids)
+    "With the inputs and outputs that `onnx_model` describes."
+    writer: _Writer | EmbBertWriter
+    if model.config.model_type in ARCHITECTURES:
+        writer = _Writer(model, schemes, skipped_id)
+    else:
+        writer = EmbBertWriter(model, schemes)
+    head = head_of(model)
+    logits, width = writer.logits(segment_ids)
     shapes = {"input_ids": ["rows", "tokens"], "attention_mask": ["rows", "seen" if writer.pasts else "tokens"]}
-    shapes |= {"token_type_ids": ["rows", "tokens"]} if segment_ids and writer.takes_segments else {}
-    shapes |= {"wanted": ["wanted"]} if shape[0] == "wanted" else {}
-    inputs = [_value(name, _INTEGER, found) for name, found in shapes.items()]
-    outputs = {logits: _value(output_name(model), _FLOAT, shape)}
+    if segment_ids and writer.takes_segments:
+        shapes["token_type_ids"] = ["rows", "tokens"]
+    if head.predicts_tokens:
+        shapes["wanted"] = ["wanted"]
+    inputs = [_value(name, _INTEGER, shape) for name, shape in shapes.items()]
+    outputs = {logits: _value(output_name(model), _FLOAT, output_shape(head, width))}
     return writer.graph.finished(inputs + writer.pasts, outputs | writer.presents)
