@@ -10,12 +10,14 @@ import torch
 from helpers import page, write_lines
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, StaticEmbedding, Transformer
 from tokenizers import normalizers
 from transformers import BertTokenizer
 
 import qresearch as qr
-from qresearch.models.toys import save_toy, toy_texts, toy_tokenizer
+from qresearch.models.heads import CAUSAL_LM
+from qresearch.models.toys import toy_byte_tokenizer, toy_model, toy_texts, toy_tokenizer
 
 TEXTS = [*toy_texts(4), "The GOOD Cat", "good [SEP] BAD", "", " ", "the was " * 300 + "good " * 300]
 PAIRS = [("was 1", "good good"), ("was 2", "bad the"), ("the", "cat 42")]
@@ -207,12 +209,50 @@ def test_an_adapter_with_two_logits_reranks_by_their_difference(jobs, quick):
     np.testing.assert_allclose(scores.detach()[:, 0], logits[:, 1] - logits[:, 0], atol=1e-4)
 
 
-def test_rerankers_whose_head_would_be_lost_are_refused(jobs, toys):
-    save_toy(Path("writer"), "llama", head="causal")
-    modules = [{"path": "", "type": f"sentence_transformers.modules.{kind}"} for kind in ("Transformer", "LogitScore")]
-    Path("writer/modules.json").write_text(json.dumps(modules))
-    with pytest.raises(qr.InputError, match="by a token such as 'yes'"):
-        qr.run(**jobs["rerank"] | {"model": "writer"})
+TEMPLATE = """{% set text = messages | map(attribute="content") | list %}<user>{{ text[0] }} "Q": {{ text[1] }}
+D: {{ text[2] }}{% if add_generation_prompt %}<end><assistant>{% endif %}"""
+
+
+def token_reranker(family, no, template=TEMPLATE, **settings):
+    toy_model(family, head=CAUSAL_LM, vocab_size=300, num_key_value_heads=2, head_dim=8, **settings).save_pretrained(
+        "writer"
+    )
+    tokenizer = toy_byte_tokenizer()
+    tokenizer.chat_template, tokenizer.pad_token = template, "<unk>"
+    tokenizer.save_pretrained("writer")
+    options = {"chat_template": {"add_generation_prompt": True}}
+    modules = [Transformer("writer", transformer_task="text-generation", processing_kwargs=options), LogitScore(40, no)]
+    CrossEncoder(modules=modules, prompts={"web": "Judge."}, default_prompt_name="web").save_pretrained("published")
+    return "published"
+
+
+@pytest.mark.parametrize(("family", "no", "tied"), [("llama", 50, False), ("qwen3", None, True)])
+def test_a_language_model_reranks_by_its_tokens(jobs, family, no, tied):
+    published = token_reranker(family, no, tie_word_embeddings=tied)
+    pairs = [*PAIRS, (" good ", "the<end><assistant> café\n"), ("", "")]
+    expected = CrossEncoder(published).predict(pairs, activation_fn=torch.nn.Identity())
+    given = jobs["rerank"] | {"model": published, "max_length": 64, "limit": 8}
+    run = qr.run(**given | {"method": "none", "quantize": "int8"})
+    assert "fresh" not in page(run)
+    for variant, tolerance in {"dense": 1e-4, "int8": 0.1}.items():
+        predict = runpy.run_path(str(qr.export(run, variant, variant) / "predict.py"))["predict"]
+        np.testing.assert_allclose(predict(pairs), expected, atol=tolerance)
+        long_pair = [("was 1", "the cat was good " * 40)]
+        np.testing.assert_allclose(predict(long_pair), qr.load(run, variant).predict(long_pair), atol=1e-4)
+    np.testing.assert_allclose(CrossEncoder("dense").predict(pairs), expected, atol=1e-4)
+    more = {"method": "full", "teacher": published} if tied else {"method": "lora", "baseline": published}
+    barely = qr.run(**given | more | {"max_steps": 1, "lr": 1e-8})
+    for variant in barely.result["variants"]:
+        np.testing.assert_allclose(qr.load(barely, variant).predict(pairs), expected, atol=1e-3)
+
+
+def test_rerankers_whose_scores_cannot_be_reproduced_are_rejected(jobs, toys):
+    with pytest.raises(qr.InputError, match="prompt of published alone has"):
+        qr.run(**jobs["rerank"] | {"model": token_reranker("llama", 50), "max_length": 24})
+    with pytest.raises(qr.InputError, match="once and unchanged"):
+        qr.run(**jobs["rerank"] | {"model": token_reranker("llama", 50, TEMPLATE.replace("[2]", "[2] | trim"))})
+    with pytest.raises(qr.InputError, match="caps its logits"):
+        qr.run(**jobs["rerank"] | {"model": token_reranker("gemma2", 50)})
     published = publish(*transformer(toys()), Dense(32, 1, module_output_name="scores"))
     edit_json("published/config_sentence_transformers.json", model_type="CrossEncoder")
     with pytest.raises(qr.InputError, match="through the modules"):

@@ -8,6 +8,7 @@ __all__ = ['label_order', 'check_problem_type', 'require_head', 'require_labels'
 
 # %% ../../nbs/api/models/loading.ipynb #1820de99
 import copy
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from tokenizers import normalizers
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -116,6 +117,24 @@ def _stock_location(source: Source) -> Iterator[str]:
             yield source.location
 
 
+def _answer_rows(model: PreTrainedModel, source: Source) -> torch.Tensor:
+    "The rows for the `answer_tokens` in the output layer of a language model, whose body `model` has."
+    for file in source.files():
+        if file.suffix == ".safetensors":
+            with safe_open(file, "pt") as stored:
+                for name in {"lm_head.weight", "embed_out.weight"}.intersection(stored.keys()):
+                    return torch.cat([stored.get_slice(name)[token : token + 1] for token in source.answer_tokens])
+    if not source.config.tie_word_embeddings:
+        raise InputError(f"{source.location} has no lm_head in safetensors. Save it again with save_pretrained.")
+    return model.get_input_embeddings().weight[list(source.answer_tokens)]
+
+
+@torch.no_grad()
+def _score_by_tokens(model: PreTrainedModel, source: Source) -> None:
+    yes, *no = _answer_rows(model, source).float()
+    output_layer(model).weight.copy_(yes - sum(no))
+
+
 def _from_pretrained(source: Source, config: Any, **options: Any) -> PreTrainedModel:
     auto = source.head.loader
     stock = auto._model_mapping[type(config)] if getattr(config, "kept_heads", None) else None
@@ -141,7 +160,8 @@ def _from_pretrained(source: Source, config: Any, **options: Any) -> PreTrainedM
             f"Cannot load the weights of {source.location} ({cause(error)}). Fetch or make the model again."
         ) from None
     heads = tuple(f"{name}." for name in head_names(model))
-    needs_head = source.has_head and not source.head.gives_vectors  # An embedder does not use its pooler.
+    # An embedder does not use its pooler, and a head for answer tokens is made afterwards.
+    needs_head = source.has_head and not (source.head.gives_vectors or source.answer_tokens)
     absent = [*loaded["missing_keys"], *(item[0] for item in loaded["mismatched_keys"])]
     if lacking := sorted(
         key for key in absent if not key.startswith(heads) or (needs_head and key in loaded["missing_keys"])
@@ -201,6 +221,8 @@ def load_model(
     if padding := pads_beyond_table(config) and config.pad_token_id:
         config.pad_token_id = None
     model = _from_pretrained(source, config, **options)
+    if source.answer_tokens:
+        _score_by_tokens(model, source)
     if source.new_rows:
         start_new_tokens(model, *source.new_rows)
     if padding:
@@ -245,9 +267,21 @@ def _lower_case(tokenizer: PreTrainedTokenizerBase, source: Source) -> None:
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
 
 
+def _set_pair_prompt(tokenizer: PreTrainedTokenizerBase, prompt: list[str]) -> None:
+    "We read it from the tokenizer's settings, and sentence-transformers from the chat template."
+    tokenizer.init_kwargs["pair_prompt"] = prompt
+    before, between, after = (json.dumps(part, ensure_ascii=False) for part in prompt)
+    query, document = (
+        f'(messages | selectattr("role", "eq", "{role}") | first).content' for role in ("query", "document")
+    )
+    tokenizer.chat_template = "{{ " + " ~ ".join([before, query, between, document, after]) + " }}"
+
+
 def fitted_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Source) -> PreTrainedTokenizerBase:
     if getattr(source.config, "sentence_lower_case", False):
         _lower_case(tokenizer, source)
+    if hasattr(source.config, "pair_prompt"):
+        _set_pair_prompt(tokenizer, source.config.pair_prompt)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     if source.head.pads_right:

@@ -81,7 +81,8 @@ class Source:
     The rest says how to load it: with the head `wanted`, with rows for the tokens in the range `new_rows`, `blank` for
     random weights, and spread over GPUs by `device_map`. A model in memory is `loaded` already. An embedder is
     `unpooled` if it was never trained as one, and has `static_files` if it is a table without a config. A reranker
-    with two logits has a `relevant_output`, and is loaded with their difference as its one output."""
+    with two logits has a `relevant_output`, and is loaded with their difference as its one output. One that is a
+    language model has `answer_tokens`, for yes and perhaps for no: its output is the difference of their logits."""
 
     location: str
     revision: str
@@ -96,6 +97,7 @@ class Source:
     unpooled: bool = False
     static_files: StaticFiles | None = None
     relevant_output: int | None = None
+    answer_tokens: tuple[int, ...] = ()
 
     @property
     def head(self) -> Head:
@@ -151,6 +153,8 @@ class Source:
         "Whether that head is trained."
         if self.head.gives_vectors:
             return not (self.blank or self.unpooled)
+        if self.answer_tokens:
+            return True
         return not self.blank and self.head == head_among(self.config.architectures or ())
 
     @property

@@ -18,10 +18,12 @@ from datasets import Dataset
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from ...config.errors import InputError
 from ...config.files import Result
 from ...data.task import Task, all_texts
 from ...models.rerankers import as_reranker, is_language_model, relevant_output
 from ...models.source import Source
+from ...models.tokens import StockTokenizer
 from ..base import Evidence, Examples, Objective, Predictions, Trial
 from ..ranking import Bm25, missed_first, rank_evidence, ranking_scores
 from .columns import holds_judgments
@@ -52,6 +54,9 @@ def ranked(scores: Iterable[np.ndarray], truths: np.ndarray) -> np.ndarray:
     return np.array(found, _OUTPUT)
 
 # %% ../../../nbs/api/objectives/rerank/objective.ipynb #061c91fa
+_LEAST_ROOM = 16  # With fewer tokens beside a prompt, a window holds too little of its query and passage.
+
+
 def _by_query(values: np.ndarray, truths: np.ndarray) -> list[np.ndarray]:
     return np.split(values, np.cumsum([len(truth["gains"]) for truth in truths])[:-1])
 
@@ -74,7 +79,10 @@ class Reranking(Objective):
         "A model of another origin would be loaded as a regressor."
         if source.saved.get("objective") == self.about["objective"]:
             return source
-        reading = {"objective": self.about["objective"], "windows": self.about.get("windows")} | source.reading()
+        windows = self.about.get("windows")
+        if windows and hasattr(source.config, "pair_prompt"):  # Its prompt may not fit in another model's window.
+            windows = windows | {"length": source.longest or windows["length"]}
+        reading = {"objective": self.about["objective"], "windows": windows} | source.reading()
         return replace(source, saved=source.saved | reading)
 
     def cautions(self, source: Source) -> list[str]:
@@ -86,6 +94,14 @@ class Reranking(Objective):
         "Unless it is told otherwise, sentence-transformers puts a sigmoid on our scores."
         source.config.sentence_transformers = {"activation_fn": "torch.nn.modules.linear.Identity"}
         self.about["starts_ranking"] = source.labels == []
+        prompt = StockTokenizer(tokenizer).pair_prompt
+        if prompt:
+            length = len(tokenizer(prompt.around("", ""), add_special_tokens=False, verbose=False).input_ids)
+            if self.about["max_length"] < length + _LEAST_ROOM:
+                raise InputError(
+                    f"max_length is {self.about['max_length']}, but the prompt of {source.location} alone has "
+                    f"{length} tokens. Raise it to at least {length + _LEAST_ROOM}."
+                )
 
     def matched_to(self, labels: list[str], source: Source) -> Self:
         relevant = relevant_output(source)
