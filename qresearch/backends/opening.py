@@ -27,6 +27,7 @@ from ..models.hardware import detect_hardware, limited_threads
 from ..models.heads import EMBEDDER
 from ..models.loading import check_problem_type, load_tokenizer
 from ..models.memory import borrowed
+from ..models.rerankers import with_own_scoring
 from ..models.source import Source
 from ..models.tokens import StockTokenizer
 from ..objectives.base import Objective
@@ -96,6 +97,7 @@ class OpenedModel:
 
 def open_model(source: Source, packing: bool, device: str, tokenizer: Any, served: Model | None) -> OpenedModel:
     "`served` is what the predictor has opened without torch, if anything."
+    source = with_own_scoring(source)
     if not source.has_head and not source.wanted and source.sentence_settings():
         source = source.with_head(EMBEDDER)
     if not source.has_head:
