@@ -7,7 +7,7 @@ from architectures import MODELS, documented, row_for
 
 from qresearch.backends.onnx.export import onnx_model
 from qresearch.models.toys import toy_model
-from qresearch.serving.language import GREEDY, Reply, write_replies
+from qresearch.serving.language import GREEDY, Reply
 from qresearch.serving.model import Runner
 
 
@@ -24,7 +24,8 @@ def test_a_traced_decoder_generates_as_the_stock_one_through_its_cache(name):
     model, ids = toy_model(name, **MODELS[name]).eval(), list(range(5, 12))
     stock = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False, eos_token_id=None)[0, len(ids) :]
     graph = onnx_model(model, {}, False).SerializeToString()
-    write_replies(Runner(graph, 1), [reply := Reply(ids, {"stops": [], "max_new_tokens": 12}, str, GREEDY)])
+    reply = Reply(ids, {"stops": [], "max_new_tokens": 12}, str, GREEDY)
+    Runner(graph, 1).write([reply])
     assert reply.tokens == stock.tolist() and b"site-packages" not in graph
 
 

@@ -14,6 +14,9 @@ from .model import Model
 from .windows import pool_rows
 
 # %% ../../nbs/api/serving/classes.ipynb #16c09720
+_ROWS_AT_ONCE = 4096
+
+
 class Scorer(Model):
     "An input is a text, or a pair of texts as a tuple."
 
@@ -21,17 +24,16 @@ class Scorer(Model):
 
     def outputs(self, inputs: list) -> np.ndarray:
         "A row of logits for each input."
-        about, windows = self.about, self.about.get("windows")
+        windows = self.about.get("windows")
+        window = windows["length"] if windows else None
         outputs = np.zeros((len(inputs), len(self.labels) or 1), np.float32)
-        for start in range(0, len(inputs), 4096):
-            part = inputs[start : start + 4096]
-            read = self.tokenizer.sequences(
-                part, about["max_length"], windows and windows["length"], about.get("skipped_id")
-            )
-            logits = np.array(self.logits(read.ids, read.types), np.float32)
-            if windows and len(logits) > len(part):
-                logits = pool_rows(logits, read.counts, windows["pooling"])
-            outputs[start : start + 4096] = logits
+        for start in range(0, len(inputs), _ROWS_AT_ONCE):
+            rows = inputs[start : start + _ROWS_AT_ONCE]
+            sequences = self.tokenizer.sequences(rows, self.about["max_length"], window, self.about.get("skipped_id"))
+            logits = np.array(self.logits(sequences.ids, sequences.types), np.float32)
+            if windows and len(logits) > len(rows):
+                logits = pool_rows(logits, sequences.counts, windows["pooling"])
+            outputs[start : start + len(rows)] = logits
         return outputs
 
     def answers(self, inputs: list) -> list[dict[str, Any]]:
@@ -40,26 +42,26 @@ class Scorer(Model):
 
 def ranked_labels(logits: np.ndarray, labels: list[str], count: int) -> list[list[tuple[str, float]]]:
     "For each row its `count` likeliest labels, with their probabilities."
-    chances = np.exp(logits.astype(float) - logits.max(1, keepdims=True))
+    weights = np.exp(logits.astype(float) - logits.max(1, keepdims=True))
     best = np.argsort(-logits, axis=1, kind="stable")[:, :count] if count > 1 else logits.argmax(1)[:, None]
-    chances = chances[np.arange(len(best))[:, None], best] / chances.sum(1, keepdims=True)
-    rows = zip(best.tolist(), chances.tolist(), strict=True)
-    return [[(labels[index], round(chance, 6)) for index, chance in zip(*row, strict=True)] for row in rows]
+    probabilities = weights[np.arange(len(best))[:, None], best] / weights.sum(1, keepdims=True)
+    rows = zip(best.tolist(), probabilities.tolist(), strict=True)
+    return [[(labels[index], round(probability, 6)) for index, probability in zip(*row, strict=True)] for row in rows]
 
 
 class Classifier(Scorer):
     def answers(self, inputs: list) -> list[dict[str, Any]]:
         ranked = ranked_labels(self.outputs(inputs), self.labels, 1)
-        return [{"prediction": label, "probability": chance} for ((label, chance),) in ranked]
+        return [{"prediction": label, "probability": probability} for ((label, probability),) in ranked]
 
 # %% ../../nbs/api/serving/classes.ipynb #99acc031
 def chosen_labels(logits: np.ndarray, labels: list[str], thresholds: dict[str, float]) -> list[dict[str, Any]]:
     "For each row the labels that pass their `thresholds`, or one half, with their `probabilities`."
-    chances = np.exp(-np.logaddexp(0, -logits.astype(float)))
-    passing = map(np.flatnonzero, chances > [thresholds.get(label, 0.5) for label in labels])
+    probabilities = np.exp(-np.logaddexp(0, -logits.astype(float)))
+    passing = map(np.flatnonzero, probabilities > [thresholds.get(label, 0.5) for label in labels])
     return [
         {"prediction": [labels[index] for index in ids], "probabilities": row[ids].round(6).tolist()}
-        for row, ids in zip(chances, passing, strict=True)
+        for row, ids in zip(probabilities, passing, strict=True)
     ]
 
 

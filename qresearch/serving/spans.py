@@ -22,9 +22,8 @@ LONGEST_ANSWER = 30
 
 def best_span(logits: np.ndarray) -> tuple[float, int, int]:
     "The score, and the first and last token, in one window's `[tokens, 2]` logits."
-    ends = np.lib.stride_tricks.sliding_window_view(
-        np.pad(logits[1:, 1], (0, LONGEST_ANSWER - 1), constant_values=-np.inf), LONGEST_ANSWER
-    )
+    end_logits = np.pad(logits[1:, 1], (0, LONGEST_ANSWER - 1), constant_values=-np.inf)
+    ends = np.lib.stride_tricks.sliding_window_view(end_logits, LONGEST_ANSWER)
     scores = logits[1:, :1] + ends
     first, length = divmod(int(scores.argmax()), LONGEST_ANSWER)
     return float(scores[first, length]), first + 1, first + 1 + length
@@ -44,18 +43,21 @@ def context_windows(
     tokenizer: TextTokenizer, question: str, context: str, max_length: int, stride: int | None
 ) -> list[ContextWindow]:
     "Neighbours share `stride` tokens, by default a third of `max_length`. The question is cut to a quarter of it."
-    asked = tokenizer.ids([question])[0][: max_length // 4]
+    question_ids = tokenizer.ids([question])[0][: max_length // 4]
     ids, offsets = tokenizer.with_offsets(context)
     frame = tokenizer.pair_frame
-    first = len(frame.special[0][0]) + len(asked) + len(frame.special[1][0])
-    room = frame.room(max_length) - len(asked)
-    step = max(room - (max_length // 3 if stride is None else stride), 1)
+    (before, _), (between, _), _ = frame.special
+    first = len(before) + len(question_ids) + len(between)
+    room = frame.room(max_length) - len(question_ids)
+    overlap = max_length // 3 if stride is None else stride
+    step = max(room - overlap, 1)
     windows = []
     for start in range(0, max(len(ids) - room, 0) + step, step):
         part = ids[start : start + room]
-        framed, types = frame.around(asked, part)
-        inside, characters = np.zeros(len(framed), bool), np.zeros((len(framed), 2), int)
+        framed, types = frame.around(question_ids, part)
+        inside = np.zeros(len(framed), bool)
         inside[first : first + len(part)] = True
+        characters = np.zeros((len(framed), 2), int)
         characters[inside] = np.array(offsets[start : start + room], int).reshape(-1, 2)
         windows.append(ContextWindow(framed, types, inside, characters))
     return windows
@@ -78,10 +80,12 @@ def best_answer(context: str, windows: list[ContextWindow], logits: list[np.ndar
     (score, first, last), at = max((best_span(each), at) for at, each in enumerate(logits))
     start, end = int(windows[at].offsets[first, 0]), int(windows[at].offsets[last, 1])
     text = context[start:end].strip()
-    return Answer(text, context.find(text, start), min(float(each[0].sum()) for each in logits) - score)
+    no_answer = min(float(each[0].sum()) for each in logits)
+    return Answer(text, context.find(text, start), no_answer - score)
 
 # %% ../../nbs/api/serving/spans.ipynb #58fde813
-RULED_OUT = -1e4
+RULED_OUT = -1e4  # The logit of a token that cannot be in the answer.
+_QUESTIONS_AT_ONCE = 256  # So that memory does not grow with their number.
 
 
 class SpanFinder(Model):
@@ -92,12 +96,12 @@ class SpanFinder(Model):
     def read(self, pairs: list) -> Iterator[tuple[list[ContextWindow], list[np.ndarray]]]:
         "For each question its windows, and their logits."
         windows_of = partial(context_windows, max_length=self.about["max_length"], stride=self.about.get("stride"))
-        for start in range(0, len(pairs), 256):
-            rows = [windows_of(self.tokenizer, *pair) for pair in pairs[start : start + 256]]
-            every = [window for row in rows for window in row]
-            logits = self.logits([window.ids for window in every], [window.types for window in every])
-            for window, each in zip(every, logits, strict=True):
-                each[1:][~window.inside[1:]] = RULED_OUT
+        for start in range(0, len(pairs), _QUESTIONS_AT_ONCE):
+            rows = [windows_of(self.tokenizer, *pair) for pair in pairs[start : start + _QUESTIONS_AT_ONCE]]
+            windows = [window for row in rows for window in row]
+            logits = self.logits([window.ids for window in windows], [window.types for window in windows])
+            for window, window_logits in zip(windows, logits, strict=True):
+                window_logits[1:][~window.inside[1:]] = RULED_OUT
             in_order = iter(logits)
             for row in rows:
                 yield row, [next(in_order) for _ in row]

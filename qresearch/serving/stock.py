@@ -26,7 +26,7 @@ def _adapted(folder: Path, base: dict[str, Any], config: Any, load: Any) -> Any:
 
 
 def _checkpoint(folder: Path, transformers: Any) -> Any:
-    "A tiny or static classifier has its code in the folder, beside predict.py."
+    "A tiny or static-embedding classifier has its code in the folder, beside predict.py."
     (name,) = json.loads((folder / "config.json").read_bytes())["architectures"]
     if not hasattr(transformers, name):
         return transformers.AutoModelForSequenceClassification.from_pretrained(folder, trust_remote_code=True)
@@ -39,7 +39,8 @@ class StockRunner:
     "The checkpoint in `folder`, on the CPU."
 
     def __init__(self, folder: Path) -> None:
-        self.torch, transformers = import_module("torch"), import_module("transformers")
+        self.torch = import_module("torch")
+        transformers = import_module("transformers")
         self.is_embedder = (folder / "modules.json").is_file()
         if self.is_embedder:
             self.model = import_module("sentence_transformers").SentenceTransformer(str(folder), device="cpu")

@@ -25,11 +25,16 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3
 
 def word_spans(text: str, cuts: Container[int] = ()) -> list[Span]:
     "A word also ends at each of `cuts`."
-    spans, in_word = list[Span](), False
-    for at, character in ((at, character) for at, character in enumerate(text) if not character.isspace()):
-        kind = unicodedata.category(character)
-        clings, is_letter = kind[0] == "M" or kind == "Cf", kind[0] in "LN" and not _UNSPACED.match(character)
-        if spans and spans[-1][1] == at and at not in cuts and (clings or (is_letter and in_word)):
+    spans: list[Span] = []
+    in_word = False
+    for at, character in enumerate(text):
+        if character.isspace():
+            continue
+        category = unicodedata.category(character)
+        is_mark = category[0] == "M" or category == "Cf"
+        is_letter = category[0] in "LN" and not _UNSPACED.match(character)
+        is_adjacent = bool(spans) and spans[-1][1] == at and at not in cuts
+        if is_adjacent and (is_mark or (is_letter and in_word)):
             spans[-1] = spans[-1][0], at + 1
         else:
             spans.append((at, at + 1))
@@ -43,26 +48,29 @@ def joined_words(words: Sequence[str]) -> tuple[str, list[Span]]:
 
 
 def tag_windows(
-    tokenizer: TextTokenizer, text: str, spans: list[Span], most: int
+    tokenizer: TextTokenizer, text: str, spans: list[Span], max_length: int
 ) -> list[tuple[list[int], dict[int, int]]]:
     "Each window's ids and, by their position, the numbers of the `spans` that are read in it."
     ids, offsets = tokenizer.with_offsets(text)
     if not ids:
         return []
-    frame, count = tokenizer.text_frame, len(ids)
-    first, room = len(frame.special[0][0]), frame.room(most)
-    starts, ends = np.array(offsets).T
-    openings = np.array([*range(0, count - room, max(room // 2, 1)), max(count - room, 0)])
-    tokens = np.searchsorted(np.maximum.accumulate(ends), [start for start, _ in spans], side="right")
-    homes = np.searchsorted((openings[1:] + openings[:-1] + room - 1) / 2, tokens)
-    read: list[dict[int, int]] = [{} for _ in openings]
-    for number, (token, home) in enumerate(zip(tokens.tolist(), homes.tolist(), strict=True)):
-        if token < count and starts[token] < spans[number][1]:  # The tokenizer may drop an invisible word.
-            read[home].setdefault(first + token - int(openings[home]), number)
+    frame = tokenizer.text_frame
+    before, _ = frame.special[0]
+    room = frame.room(max_length)
+    token_starts, token_ends = np.array(offsets).T
+    first_tokens = np.searchsorted(np.maximum.accumulate(token_ends), [start for start, _ in spans], side="right")
+
+    starts = np.array([*range(0, len(ids) - room, max(room // 2, 1)), max(len(ids) - room, 0)])
+    borders = (starts[1:] + starts[:-1] + room - 1) / 2  # Halfway between the middles of two windows.
+    nearest = np.searchsorted(borders, first_tokens)
+    words: list[dict[int, int]] = [{} for _ in starts]
+    for word, (token, window) in enumerate(zip(first_tokens.tolist(), nearest.tolist(), strict=True)):
+        if token < len(ids) and token_starts[token] < spans[word][1]:  # The tokenizer may drop an invisible word.
+            words[window].setdefault(len(before) + token - int(starts[window]), word)
     return [
-        (frame.around(ids[at : at + room])[0], places)
-        for at, places in zip(openings.tolist(), read, strict=True)
-        if places
+        (frame.around(ids[start : start + room])[0], by_position)
+        for start, by_position in zip(starts.tolist(), words, strict=True)
+        if by_position
     ]
 
 # %% ../../nbs/api/serving/tags.ipynb #7f8d60f7
@@ -74,14 +82,16 @@ def entities_in(tags: Sequence[str], chunked: bool = True) -> list[tuple[int, in
     "The first word of each, the word after its last, and its kind."
     if not chunked:
         return [(at, at + 1, tag) for at, tag in enumerate(tags)]
-    found, before = list[tuple[int, int, str]](), "O"
+    entities: list[tuple[int, int, str]] = []
+    previous = "O"
     for at, tag in enumerate(tags):
-        if tag[0] in "IELM" and before[0] in "BIM" and tag[2:] == before[2:]:
-            found[-1] = found[-1][0], at + 1, found[-1][2]
+        if tag[0] in "IELM" and previous[0] in "BIM" and tag[2:] == previous[2:]:
+            first, _, kind = entities[-1]
+            entities[-1] = first, at + 1, kind
         elif tag != "O":
-            found.append((at, at + 1, tag[2:] or "entity"))
-        before = tag
-    return found
+            entities.append((at, at + 1, tag[2:] or "entity"))
+        previous = tag
+    return entities
 
 
 def words_in(given: Any) -> list[str]:
@@ -90,19 +100,22 @@ def words_in(given: Any) -> list[str]:
 
 
 def tagged(given: Any, tags: dict[int, str], labels: Sequence[str]) -> dict[str, Any]:
-    "The answer for a text or a list of words, from the `tags` of those of its words that have a token."
-    spans, chunked = word_spans(given) if isinstance(given, str) else given, is_chunked(labels)
-    every = [tags.get(at, "O" if chunked else labels[0]) for at in range(len(spans))]
+    "The prediction for a text or a list of words, from the `tags` of those of its words that have a token."
+    chunked = is_chunked(labels)
+    default = "O" if chunked else labels[0]
     if not isinstance(given, str):
-        return {"prediction": every}
-    places = ((spans[first][0], spans[end - 1][1], kind) for first, end, kind in entities_in(every, chunked))
-    return {
-        "prediction": [
-            {"start": start, "end": end, "label": kind, "text": given[start:end]} for start, end, kind in places
-        ]
-    }
+        return {"prediction": [tags.get(at, default) for at in range(len(given))]}
+    spans = word_spans(given)
+    entities = []
+    for first, after, kind in entities_in([tags.get(at, default) for at in range(len(spans))], chunked):
+        start, end = spans[first][0], spans[after - 1][1]
+        entities.append({"start": start, "end": end, "label": kind, "text": given[start:end]})
+    return {"prediction": entities}
 
 # %% ../../nbs/api/serving/tags.ipynb #49e941ee
+_TEXTS_AT_ONCE = 1024  # So that memory does not grow with their number.
+
+
 def best_tags(words: list[int], logits: np.ndarray, labels: Sequence[str]) -> dict[int, str]:
     return {word: labels[best] for word, best in zip(words, logits.argmax(1).tolist(), strict=True)}
 
@@ -110,12 +123,13 @@ def best_tags(words: list[int], logits: np.ndarray, labels: Sequence[str]) -> di
 class TagServer(Model):
     "An input is a text, or a list of words."
 
-    has_labels = needs_offsets = True
+    has_labels = True
+    needs_offsets = True
 
     def word_logits(self, inputs: list) -> Iterator[tuple[list[int], np.ndarray]]:
         "For each input, the numbers of its words that have a token, and their logits."
-        for start in range(0, len(inputs), 1024):
-            texts = [joined_words(words_in(row)) for row in inputs[start : start + 1024]]
+        for start in range(0, len(inputs), _TEXTS_AT_ONCE):
+            texts = [joined_words(words_in(row)) for row in inputs[start : start + _TEXTS_AT_ONCE]]
             rows = [tag_windows(self.tokenizer, text, spans, self.about["max_length"]) for text, spans in texts]
             ids = [window for row in rows for window, _ in row]
             logits = iter(self.logits(ids, [[0] * len(window) for window in ids]))

@@ -22,8 +22,9 @@ class Encoder(Model):
     "An input is a text."
 
     def encode(self, texts: list[str], kind: str = "query") -> np.ndarray:
-        read = self.tokenizer.sequences(prompted(texts, kind, self.about), self.about["max_length"])
-        return np.array(self.logits(read.ids, read.types), np.float32).reshape(len(texts), self.about["width"])
+        sequences = self.tokenizer.sequences(prompted(texts, kind, self.about), self.about["max_length"])
+        vectors = np.array(self.logits(sequences.ids, sequences.types), np.float32)
+        return vectors.reshape(len(texts), self.about["width"])
 
     def answers(self, inputs: list) -> list[dict[str, Any]]:
         return [{"prediction": vector} for vector in self.encode(inputs).tolist()]
