@@ -231,6 +231,7 @@ def test_a_language_model_reranks_by_its_tokens(jobs, family, no, tied):
     published = token_reranker(family, no, tie_word_embeddings=tied)
     pairs = [*PAIRS, (" good ", "the<end><assistant> café\n"), ("", "")]
     expected = CrossEncoder(published).predict(pairs, activation_fn=torch.nn.Identity())
+    np.testing.assert_allclose(qr.load(published).predict(pairs), expected, atol=1e-4)
     given = jobs["rerank"] | {"model": published, "max_length": 64, "limit": 8}
     run = qr.run(**given | {"method": "none", "quantize": "int8"})
     assert "fresh" not in page(run)
