@@ -9,7 +9,7 @@ __all__ = ['Encoded', 'mended', 'Frame', 'Sequences', 'PairPrompt', 'TextTokeniz
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -145,16 +145,20 @@ class TextTokenizer(ABC):
         special = [(ids, [0] * len(ids)) for ids in (before, between, after)]
         return Frame(special, [0, 0]), [query, passage]
 
-    def _rows(self, inputs: list, max_length: int) -> list[tuple[Frame, list[list[int]]]]:
+    def _rows(self, inputs: list, max_length: int) -> Iterator[tuple[Frame, list[list[int]]]]:
         "For each input, its frame and the tokens of its texts."
         if not inputs:
-            return []
+            return
         if isinstance(inputs[0], str):
-            return [(self.text_frame, [ids]) for ids in self.ids(inputs)]
-        if self.pair_prompt:
-            return [self._prompted(self.pair_prompt, pair, max_length) for pair in inputs]
-        firsts, seconds = (self.ids(list(side)) for side in zip(*inputs, strict=True))
-        return [(self.pair_frame, [first, second]) for first, second in zip(firsts, seconds, strict=True)]
+            for ids in self.ids(inputs):
+                yield self.text_frame, [ids]
+        elif self.pair_prompt:
+            for pair in inputs:
+                yield self._prompted(self.pair_prompt, pair, max_length)
+        else:
+            firsts, seconds = (self.ids(list(side)) for side in zip(*inputs, strict=True))
+            for first, second in zip(firsts, seconds, strict=True):
+                yield self.pair_frame, [first, second]
 
     def sequences(
         self, inputs: list, max_length: int, window: int | None = None, skipped_id: int | None = None
