@@ -14,6 +14,7 @@ from typing import Any
 import transformers
 from torch import nn
 
+from ..config.registry import Registry
 from .layers import unwrap
 from .networks import Classifier, Embedder, LanguageModel, Network, SpanFinder, Tagger
 from ..serving.classes import Scorer
@@ -131,7 +132,9 @@ CAUSAL_LM = Head(
     server=Writer,
 )
 # `register_objective` adds the head of a new objective.
-HEADS = {head.name: head for head in (CLASSIFIER, TAGGER, EMBEDDER, SPAN_FINDER, MASKED_LM, CAUSAL_LM)}
+HEADS = Registry(
+    "head", {head.name: head for head in (CLASSIFIER, TAGGER, EMBEDDER, SPAN_FINDER, MASKED_LM, CAUSAL_LM)}
+)
 
 # %% ../../nbs/api/models/heads.ipynb #388c9452
 def head_among(class_names: Iterable[str]) -> Head | None:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['RESAMPLES', 'LOSSES', 'METRICS', 'classification_scores', 'regression_scores', 'f1_of', 'class_scores',
-           'answer_scores', 'resampled', 'interval', 'mean_with_interval', 'over_seeds', 'is_loss', 'merit', 'Metric',
-           'registered_metrics']
+           'answer_scores', 'resampled', 'interval', 'mean_with_interval', 'over_seeds', 'is_loss', 'merit',
+           'RegisteredMetric', 'registered_metrics']
 
 # %% ../../nbs/api/objectives/metrics.ipynb #683f3edc
 import re
@@ -123,15 +123,15 @@ def merit(score: float, metric: str) -> float:
 
 
 @dataclass(frozen=True)
-class Metric:
+class RegisteredMetric:
     function: Callable[[Any, Any], float]
     objectives: tuple[str, ...]
     higher_is_better: bool
     raw: bool
 
 
-METRICS = Registry[Metric]("metric", {}, [*LOSSES, "score", "sparsity", "bytes"])
+METRICS = Registry[RegisteredMetric]("metric", {}, [*LOSSES, "score", "sparsity", "bytes"])
 
 
-def registered_metrics(objective: str | None) -> dict[str, Metric]:
+def registered_metrics(objective: str | None) -> dict[str, RegisteredMetric]:
     return {name: metric for name, metric in METRICS.items() if objective in metric.objectives}

@@ -6,6 +6,7 @@
 __all__ = ['reply_tokens', 'chat_sequences', 'Chat']
 
 # %% ../../../nbs/api/objectives/lm/chat.ipynb #7a6a233f
+import math
 import time
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -25,12 +26,13 @@ from ...data.inputs import listed_inputs
 from ...data.task import Task
 from ...models.source import Source
 from ...models.tokens import ragged
-from ..base import Examples, Replies
 from .conversations import chat_task, conversations_to_answer, holds_conversations
 from .modelling import Writing, token_examples
 from .scores import reply_scores
 from .templates import CHATML, closing, dropped_fields, exchange, prompt_frame, rendered
 from .turns import Conversation, conversation_of
+from ..parts.comparisons import Replies
+from ..parts.rows import Examples
 from ...serving.language import GREEDY, Decoding
 
 # %% ../../../nbs/api/objectives/lm/chat.ipynb #68b449b5
@@ -39,36 +41,38 @@ def reply_tokens(
 ) -> tuple[np.ndarray, np.ndarray]:
     "The ids up to the last that is learnt, and which are. `enders` are the tokens that can end a turn."
     encode = partial(tokenizer, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    asked, text = encode(prompt).input_ids, prompt + reply
+    text = prompt + reply
     end = len(text.removesuffix(closed_by)) if reply.endswith(closed_by) else len(text.rstrip())
-    if (encoded := encode(text)).input_ids[: len(asked)] == asked:
-        said, spans = encoded.input_ids[len(asked) :], encoded.offset_mapping[len(asked) :]
+    prompt_ids, together = encode(prompt).input_ids, encode(text)
+    first = len(prompt_ids)
+    if together.input_ids[:first] == prompt_ids:
+        reply_ids, spans = together.input_ids[first:], together.offset_mapping[first:]
     else:
-        encoded = encode(reply)
-        said, spans = (
-            encoded.input_ids,
-            [(len(prompt) + start, len(prompt) + stop) for start, stop in encoded.offset_mapping],
-        )
-    learnt = np.array([False] * len(asked) + [start < end for start, _ in spans], bool)
-    after = (at for at, (start, stop) in enumerate(spans) if start >= end and text[start:stop].strip())
-    if (following := next(after, None)) is not None and said[following] in enders:
-        learnt[len(asked) + following] = True
+        apart = encode(reply)
+        reply_ids = apart.input_ids
+        spans = [(len(prompt) + start, len(prompt) + stop) for start, stop in apart.offset_mapping]
+    learnt = np.array([False] * first + [start < end for start, _ in spans], bool)
+    after = [at for at, (start, stop) in enumerate(spans) if start >= end and text[start:stop].strip()]
+    if after and reply_ids[after[0]] in enders:
+        learnt[first + after[0]] = True
     length = max(np.flatnonzero(learnt), default=0) + 1
-    return np.array(asked + said)[:length], learnt[:length]
+    return np.array(prompt_ids + reply_ids)[:length], learnt[:length]
 
 # %% ../../../nbs/api/objectives/lm/chat.ipynb #2d57a3da
 def chat_sequences(
     tokenizer: PreTrainedTokenizerBase, conversation: Conversation, closed_by: str, enders: set[int]
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     "As few sequences as give each reply the prompt that `predict` would send."
-    found: list[tuple[np.ndarray, np.ndarray]] = []
+    sequences: list[tuple[np.ndarray, np.ndarray]] = []
     for index in conversation.replies:
         ids, learnt = reply_tokens(tokenizer, *exchange(tokenizer, conversation, index), closed_by, enders)
-        if found and np.array_equal(ids[: len(found[-1][0])], found[-1][0]):
-            _, earlier = found.pop()
-            learnt[: len(earlier)] |= earlier
-        found.append((ids, learnt))
-    return found
+        if sequences:
+            last_ids, last_learnt = sequences[-1]
+            if np.array_equal(ids[: len(last_ids)], last_ids):
+                learnt[: len(last_ids)] |= last_learnt
+                sequences.pop()
+        sequences.append((ids, learnt))
+    return sequences
 
 # %% ../../../nbs/api/objectives/lm/chat.ipynb #b4975ba7
 _CUT = "had no assistant's token within max_length"
@@ -101,12 +105,15 @@ def _asked(given: Any, place: str) -> Conversation:
 
 
 class Chat(Writing):
-    metrics, parameters = ("loss", "perplexity"), ("chat_template", "max_new_tokens")
-    recognizes, read = staticmethod(holds_conversations), staticmethod(chat_task)
+    metrics = ("loss", "perplexity")
+    parameters = ("chat_template", "max_new_tokens")
+    recognizes = staticmethod(holds_conversations)
+    read = staticmethod(chat_task)
 
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         super().prepare(task, source, tokenizer)
-        if (template := self.about["chat_template"]) == "chatml":
+        template = self.about["chat_template"]
+        if template == "chatml":
             tokenizer.chat_template = CHATML
             tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
         elif template:
@@ -119,7 +126,8 @@ class Chat(Writing):
         calls = (
             (each, at) for each in _conversations_in(task) for at in each.replies if "tool_calls" in each.turns[at]
         )
-        stops, enders = {tokenizer.eos_token_id}, self._enders(tokenizer)
+        stops = {tokenizer.eos_token_id}
+        enders = self._enders(tokenizer)
         for reply in [(greeting, 1), *islice(calls, 1)]:
             ids, _ = reply_tokens(tokenizer, *exchange(tokenizer, *reply), closing(tokenizer), enders)
             stops.add(int(ids[-1]))
@@ -132,7 +140,9 @@ class Chat(Writing):
         return {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
-        enders, closed_by, most = self._enders(tokenizer), closing(tokenizer), self.about["max_length"]
+        enders = self._enders(tokenizer)
+        closed_by = closing(tokenizer)
+        most = self.about["max_length"]
         kept, truncated, lost = [], [], 0
         for conversation in Conversation.of_rows(rows):
             sequences = [
@@ -172,23 +182,31 @@ class Chat(Writing):
         self, tokenizer: PreTrainedTokenizerBase, rows: Dataset
     ) -> Iterator[tuple[list[int], dict[str, str]]]:
         "The prompt's tokens, its last turn and the truth; for each conversation's last reply, if the prompt fits."
-        ends, closed_by = tokenizer.convert_ids_to_tokens(self.about.get("stops", [])), closing(tokenizer)
+        ends = tokenizer.convert_ids_to_tokens(self.about.get("stops", []))
+        closed_by = closing(tokenizer)
         for conversation in Conversation.of_rows(rows):
-            prompt, truth = exchange(tokenizer, conversation, last := conversation.replies[-1])
-            ids, truth = (
-                tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids,
-                truth.removesuffix(closed_by),
-            )
+            last = conversation.replies[-1]
+            prompt, truth = exchange(tokenizer, conversation, last)
+            ids = tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids
+            truth = truth.removesuffix(closed_by)
             for end in ends:  # A call of a tool may have an end of its own.
                 truth = truth.partition(end)[0]
-            if last and 0 < len(ids) < (self.about.get("longest") or 2**31):
+            if last and 0 < len(ids) < (self.about.get("longest") or math.inf):
                 yield ids, {"prompt": conversation.turns[last - 1]["content"], "truth": truth.strip()}
 
     def replies(self, network: Any, tokenizer: PreTrainedTokenizerBase, rows: Dataset) -> Replies | None:
-        if not (asked := list(self._questions(tokenizer, rows))):
+        asked = list(self._questions(tokenizer, rows))
+        if not asked:
             return None
-        began, replies = time.perf_counter(), self.written(network, tokenizer, [ids for ids, _ in asked], GREEDY)
-        facts = {"tokens_per_second": sum(len(reply.tokens) for reply in replies) / (time.perf_counter() - began)}
-        facts |= {"rows": len(asked), "left_out": len(rows) - len(asked), "cut": sum(not it.ended for it in replies)}
-        found = [row | {"reply": reply.text.strip()} for (_, row), reply in zip(asked, replies, strict=True)]
-        return Replies(found, reply_scores(*([row[key] for row in found] for key in ("reply", "truth"))), facts)
+        began = time.perf_counter()
+        replies = self.written(network, tokenizer, [ids for ids, _ in asked], GREEDY)
+        seconds = time.perf_counter() - began
+        facts = {
+            "tokens_per_second": sum(len(reply.tokens) for reply in replies) / seconds,
+            "rows": len(asked),
+            "left_out": len(rows) - len(asked),
+            "cut": sum(not reply.ended for reply in replies),
+        }
+        written = [row | {"reply": reply.text.strip()} for (_, row), reply in zip(asked, replies, strict=True)]
+        scores = reply_scores([row["reply"] for row in written], [row["truth"] for row in written])
+        return Replies(written, scores, facts)
