@@ -47,7 +47,7 @@ def quick_measures():
     import_module("qresearch.runs.experiment")
     gc.freeze()
     with (
-        patch.multiple("qresearch.runs.measure", PASSES=1, LONE_ROWS=3),
+        patch.multiple("qresearch.runs.scoring", PASSES=1, LONE_ROWS=3),
         patch("qresearch.objectives.metrics.RESAMPLES", 100),
     ):
         yield

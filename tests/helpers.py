@@ -13,9 +13,10 @@ from transformers import TrainerCallback
 import qresearch as qr
 from qresearch.models.adapters import applied_weight
 from qresearch.models.tokens import Tokens
-from qresearch.runs.entry import config_and_task
-from qresearch.runs.learning import start_model, training_job
-from qresearch.runs.plan import make_plan
+from qresearch.runs.request import make_request
+from qresearch.runs.resolve import resolve
+from qresearch.runs.start import start_model
+from qresearch.runs.train import training_job
 from qresearch.sparsity.masks import prunable
 from qresearch.training.fit import make_trainer
 from qresearch.training.trainer import RaggedTrainer
@@ -72,8 +73,8 @@ def counting_steps():
         yield steps
 
 
-def plan_for(task, **parameters):
-    return make_plan(*config_and_task(task, parameters))
+def spec_for(task, **parameters):
+    return resolve(make_request(task, parameters))
 
 
 def first_gradients(**parameters):
@@ -83,8 +84,9 @@ def first_gradients(**parameters):
         def on_pre_optimizer_step(self, args, state, control, model, **_):
             found.update({name: value.grad.clone() for name, value in model.named_parameters()})
 
-    plan, found = plan_for(**parameters, lazy_embeddings=False), {}
-    job = training_job(plan, start_model(plan, plan.source, Path()))
+    spec, found = spec_for(**parameters, lazy_embeddings=False), {}
+    start = start_model(spec.data, spec.model, spec.train, Path())
+    job = training_job(spec.data, spec.model, spec.train, spec.prune, start)
     assert len(set(job.train.tokens.lengths)) > 2
     trainer = make_trainer(job, network := job.network(), 1, Path("scratch"), [], (0, 1))
     trainer.add_callback(Recorder())

@@ -23,7 +23,7 @@ def _work(function, parameters, log):
     """Call `qr.<function>`, and note in `log` the folder and number of each step that is trained."""
     import qresearch as qr
     from qresearch.objectives import metrics
-    from qresearch.runs import measure
+    from qresearch.runs import scoring
     from qresearch.training import monitor
     from qresearch.training.trainer import RaggedTrainer
 
@@ -33,7 +33,7 @@ def _work(function, parameters, log):
         return training_step(self, *arguments)
 
     training_step, RaggedTrainer.training_step = RaggedTrainer.training_step, noting
-    monitor.CHECKPOINT_SECONDS, measure.PASSES, measure.LONE_ROWS, metrics.RESAMPLES = 0.1, 1, 3, 50
+    monitor.CHECKPOINT_SECONDS, scoring.PASSES, scoring.LONE_ROWS, metrics.RESAMPLES = 0.1, 1, 3, 50
     gc.freeze()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stderr = open(f"{log}.stderr", "w")  # noqa: SIM115

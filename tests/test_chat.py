@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_weights, first_gradients, interrupted_after, page, plan_for, write_lines
+from helpers import assert_same_weights, first_gradients, interrupted_after, page, spec_for, write_lines
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -42,12 +42,12 @@ def test_a_model_learns_its_reply_and_when_to_stop(chat):
 
 
 def test_with_pad_equal_to_eos_two_replies_have_two_end_labels(chat):
-    plan = plan_for(**chat, packing=False)
-    tokens, end = plan.examples(plan.splits.train).tokens, plan.tokenizer.eos_token_id
+    spec = spec_for(**chat, packing=False)
+    tokens, end = spec.model.examples(spec.data.splits.train).tokens, spec.model.tokenizer.eos_token_id
     batch = tokens.batch(np.array([tokens.lengths.argmin(), tokens.lengths.argmax()]))
-    assert plan.tokenizer.pad_token_id == end and batch["lengths"][0] < batch["lengths"][1]
-    assert plan.tokenizer.decode(batch["targets"][batch["targets"] >= 0]) == "yes<end>yes<end>"
-    network = plan.objective.network(AutoModelForCausalLM.from_pretrained(chat["model"]), packing=False)
+    assert spec.model.tokenizer.pad_token_id == end and batch["lengths"][0] < batch["lengths"][1]
+    assert spec.model.tokenizer.decode(batch["targets"][batch["targets"] >= 0]) == "yes<end>yes<end>"
+    network = spec.model.objective.network(AutoModelForCausalLM.from_pretrained(chat["model"]), packing=False)
     assert network(**batch)[:, 1].tolist() == [4, 4]
 
 
@@ -131,23 +131,23 @@ def test_the_real_chat_tasks_load(real_data):
     assert sizes == [[7473, 1319], [175, 252]]
 
 
-def learnt_texts(plan):
+def learnt_texts(spec):
     """For each training sequence, what is read before its first target, and its targets."""
-    tokens, found = plan.examples(plan.splits.train).tokens, []
+    tokens, found = spec.model.examples(spec.data.splits.train).tokens, []
     for index in range(len(tokens)):
         batch = tokens.batch(np.array([index]))
         ids, targets = batch["input_ids"].flatten(), batch["targets"].flatten()
         first = int((targets >= 0).nonzero()[0])
-        found.append((ids[: first + 1].tolist(), plan.tokenizer.decode(targets[targets >= 0])))
+        found.append((ids[: first + 1].tolist(), spec.model.tokenizer.decode(targets[targets >= 0])))
     return found
 
 
-def plan_of(chat, row, **more):
+def spec_of(chat, row, **more):
     write_lines("rows/train.jsonl", [row, row])
     for split in ("dev", "test"):
         turns = [{"role": "user", "content": split}, {"role": "assistant", "content": "Yes."}]
         write_lines(f"rows/{split}.jsonl", [{"messages": turns}] * 2)
-    return plan_for(**chat | {"task": "rows", "max_length": 130} | more)
+    return spec_for(**chat | {"task": "rows", "max_length": 130} | more)
 
 
 ASK, CALL = {"role": "user", "content": "Lamp?"}, {"name": "f", "arguments": '{"n": 2}'}
@@ -179,17 +179,17 @@ TOOLS = {
 @pytest.mark.parametrize("shape", TOOLS)
 def test_calls_of_tools_are_learnt_and_a_template_that_drops_them_is_refused(chat, shape):
     with pytest.raises(qr.InputError, match="chat template drops 'tool_calls', 'tools'"):
-        plan_of(chat, TOOLS[shape])
+        spec_of(chat, TOOLS[shape])
     Path("tools.jinja").write_text(
         "{{ tools[0].function | tojson if tools }}{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}"
         "{% for call in turn.tool_calls %}{{ call.function.name + call.function.arguments }}{% endfor %}"
         "<end>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
     )
-    plan = plan_of(chat, TOOLS[shape], chat_template="tools.jinja")
-    (prompt, learnt), _ = learnt_texts(plan)
+    spec = spec_of(chat, TOOLS[shape], chat_template="tools.jinja")
+    (prompt, learnt), _ = learnt_texts(spec)
     assert learnt == 'f{"n": 2}<end>Four.<end>'
-    sent = plan.objective.texts(plan.tokenizer, [{"messages": [ASK], "tools": TOOLS[shape]["tools"]}])
-    assert [plan.tokenizer.decode(prompt)] == sent == ['{"name": "f", "strict": 1}<user>Lamp?<end><assistant>']
+    sent = spec.model.objective.texts(spec.model.tokenizer, [{"messages": [ASK], "tools": TOOLS[shape]["tools"]}])
+    assert [spec.model.tokenizer.decode(prompt)] == sent == ['{"name": "f", "strict": 1}<user>Lamp?<end><assistant>']
 
 
 def test_a_turn_without_weight_is_only_context(chat):
@@ -199,13 +199,15 @@ def test_a_turn_without_weight_is_only_context(chat):
         ASK,
         {"role": "assistant", "content": "4", "weight": 1},
     ]
-    plan = plan_of(chat, {"messages": turns})
-    (prompt, learnt), _ = learnt_texts(plan)
-    assert learnt == "4<end>" and [plan.tokenizer.decode(prompt)] == plan.objective.texts(plan.tokenizer, [turns[:3]])
+    spec = spec_of(chat, {"messages": turns})
+    (prompt, learnt), _ = learnt_texts(spec)
+    assert learnt == "4<end>" and [spec.model.tokenizer.decode(prompt)] == spec.model.objective.texts(
+        spec.model.tokenizer, [turns[:3]]
+    )
     plain = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
     assert (
-        plan_of(chat, {"messages": turns[2:]}).task.fingerprint
-        == plan_of(chat, {"messages": plain[2:]}).task.fingerprint
+        spec_of(chat, {"messages": turns[2:]}).task.fingerprint
+        == spec_of(chat, {"messages": plain[2:]}).task.fingerprint
     )
 
 
@@ -220,12 +222,12 @@ def test_all_reasoning_is_learnt_after_the_prompt_that_predict_sends(chat, reply
     Path("think.jinja").write_text(
         stripping.replace("THOUGHT", "<think>{{ turn.reasoning_content or thought[7:] }}</think>")
     )
-    plan = plan_of(chat, {"messages": turns}, chat_template="think.jinja")
-    prompts = plan.tokenizer(plan.objective.texts(plan.tokenizer, [turns[:1], turns[:3]])).input_ids
-    assert learnt_texts(plan)[:2] == [(prompt, "hm</think>4<end>") for prompt in prompts]
+    spec = spec_of(chat, {"messages": turns}, chat_template="think.jinja")
+    prompts = spec.model.tokenizer(spec.model.objective.texts(spec.model.tokenizer, [turns[:1], turns[:3]])).input_ids
+    assert learnt_texts(spec)[:2] == [(prompt, "hm</think>4<end>") for prompt in prompts]
     Path("think.jinja").write_text(stripping.replace("THOUGHT", ""))
     with pytest.raises(qr.InputError, match="chat template drops 'reasoning'"):
-        plan_of(chat, {"messages": turns}, chat_template="think.jinja")
+        spec_of(chat, {"messages": turns}, chat_template="think.jinja")
 
 
 def test_a_file_of_instructions_is_asked_as_it_was_trained(chat, monkeypatch):

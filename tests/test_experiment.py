@@ -61,7 +61,7 @@ def test_an_interrupted_step_resumes(quick):
 
 
 def test_overwrite_makes_the_run_anew_and_keeps_what_is_not_the_runs(short):
-    old = qr.run(**short | {"quantize": "nf4"}, defaults=1, out="run")
+    old = qr.run(**short | {"quantize": "nf4"}, head_start="random", out="run")
     shutil.copytree("run/dense", "run/my-copy")
     Path("run/notes.txt").touch()
     with pytest.raises(qr.InputError, match="seed was 0, now 1.*overwrite=True"):
@@ -76,7 +76,7 @@ def test_overwrite_makes_the_run_anew_and_keeps_what_is_not_the_runs(short):
         new = experiment.measure()
         assert qr.run(**new.result["config"]) == new and steps == [0, 1]
         assert main(["train", "--task", str(short["task"]), "--model", short["model"], *FLAGS, "--overwrite"]) == 0
-    assert steps == [0, 1, 0] and new.result["config"]["defaults"] == 2 and not Path("run/nf4").exists()
+    assert steps == [0, 1, 0] and new.result["config"]["head_start"] == "fitted" and not Path("run/nf4").exists()
     assert Path("run/notes.txt").exists() and qr.load("run/my-copy")
 
 
@@ -127,7 +127,7 @@ def test_runs_are_listed_whatever_their_state(dense, short, capsys):
 def test_help_shows_every_parameter_with_its_default_and_meaning(door):
     shown, signature = pydoc.render_doc(door, renderer=pydoc.plaintext), inspect.signature(door)
     for name, item in PARAMETERS.items():
-        assert f"{name} = {item.default!r}" in shown and item.metadata["meaning"] in shown
+        assert f"{name} = {item.default!r}" in shown and item.meaning in shown
         assert name == "task" or signature.parameters[name].default == item.default
 
 

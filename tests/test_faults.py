@@ -71,7 +71,7 @@ def test_a_model_that_cannot_fit_is_warned_of_before_it_loads_and_its_folder_tak
 
     with (
         patch.object(Hardware, "free_bytes", return_value=1000),
-        patch("qresearch.runs.learning.load_model", loading),
+        patch("qresearch.runs.start.load_model", loading),
         pytest.raises(qr.InputError, match="Lower batch_size"),
     ):
         qr.run(**quick, out="run")

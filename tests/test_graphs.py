@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import interrupted_after, page, plan_for
+from helpers import interrupted_after, page, spec_for
 from safetensors.torch import load_file
 
 import qresearch as qr
@@ -20,7 +20,7 @@ def test_ranks_are_reported_before_and_after_and_a_resumed_run_has_both_adapters
     assert resumed.result["training"]["resumed_from_step"] == 3
     for file in ("adapter/adapter_model.safetensors", "adapter/graph/adapter.safetensors"):
         torch.testing.assert_close(load_file(resumed.path / file), load_file(run.path / file), atol=0, rtol=0)
-    untrained = plan_for(**ring).objective.adapter.state_dict()["layers.0.weight"]
+    untrained = spec_for(**ring).model.objective.adapter.state_dict()["layers.0.weight"]
     assert not torch.equal(load_file(run.path / file)["layers.0.weight"], untrained)
 
     result, ranks = run.result, np.array([row["rank"] for row in run.predictions()])
@@ -51,8 +51,11 @@ def test_a_querys_own_entity_is_a_candidate_only_where_training_has_such_a_loop(
 
 @pytest.mark.slow
 def test_transe_on_real_umls_has_the_answer_in_its_first_ten(real_data, ring):
-    plan = plan_for(**ring | {"task": "umls", "data": real_data, "graph_embeddings": None})
-    assert plan.objective.facts()["queries"] == 1322 and plan.objective.facts()["graph_model"]["hits@10"] >= 0.9
+    spec = spec_for(**ring | {"task": "umls", "data": real_data, "graph_embeddings": None})
+    assert (
+        spec.model.objective.facts()["queries"] == 1322
+        and spec.model.objective.facts()["graph_model"]["hits@10"] >= 0.9
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import pytest
 from conftest import ROOT
 from forks import ForkedPython
 from helpers import write_lines
+from sync_parameters import GENERATED
 
 import qresearch as qr
 from qresearch.cli.main import execute_report, main
@@ -52,8 +53,8 @@ def test_papermill_refuses_a_misspelt_parameter_before_training():
 def test_papermill_and_the_manual_list_every_parameter():
     listed = command("papermill", "--help-notebook", ROOT / "nbs/train.ipynb").stdout
     assert re.findall(r"^  (\w+): ", listed, re.MULTILINE) == ["config", *PARAMETERS, "overwrite"]
-    manual = "".join(re.findall(r"^\| (`.*?) \|", (ROOT / "docs/parameters.md").read_text(), re.MULTILINE))
-    assert sorted(re.findall(r"`(\w+)`", manual)) == sorted(["config", *PARAMETERS, "overwrite"])
+    for file, generate in GENERATED.items():
+        assert (ROOT / file).read_text(encoding="utf-8") == generate(), "Run `make export`."
 
 
 @pytest.mark.slow

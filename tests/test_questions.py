@@ -1,7 +1,7 @@
 """Extractive question answering, through the one path."""
 
 import pytest
-from helpers import page, plan_for, write_lines
+from helpers import page, spec_for, write_lines
 
 import qresearch as qr
 
@@ -55,10 +55,10 @@ def test_adapters_pruning_and_teachers_keep_the_answers(trained, questions, how)
 
 @pytest.mark.slow
 def test_on_real_squad_a_span_decodes_to_its_answer_and_a_cut_answer_gets_none(real_data):
-    plan = plan_for(
+    spec = spec_for(
         "squad", data=real_data, model="google/bert_uncased_L-2_H-128_A-2", max_length=48, stride=4, limit=300
     )
-    rows, examples, cut = plan.splits.train, plan.examples(plan.splits.train), 0
+    rows, examples, cut = spec.data.splits.train, spec.model.examples(spec.data.splits.train), 0
     for row, truth in zip(rows, examples.truths, strict=True):
         start = row["answers"]["answer_start"][0]
         end = start + len(row["answers"]["text"][0])

@@ -47,7 +47,7 @@ def test_it_resumes_in_the_teacher_between_the_two_and_in_the_student(given):
     with interrupted_after(12):
         qr.run(**given, out="killed")
     with (
-        patch("qresearch.runs.learning._teacher_outputs", side_effect=KeyboardInterrupt),
+        patch("qresearch.runs.teachers._teacher_outputs", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         qr.run(**given, out="killed")
@@ -59,9 +59,7 @@ def test_it_resumes_in_the_teacher_between_the_two_and_in_the_student(given):
     assert_same_weights(run, qr.run(**given, out="whole"))
 
 
-@pytest.mark.parametrize(
-    "more", [{"defaults": 1}, {"baseline": False}, {"method": "lora"}, {"pruning": "gradual"}], ids=str
-)
+@pytest.mark.parametrize("more", [{"baseline": False}, {"method": "lora"}, {"pruning": "gradual"}], ids=str)
 def test_other_requests_prune_gradually_in_one_training(given, more):
     assert qr.Experiment(**given | more).config.pruning == "gradual"
 

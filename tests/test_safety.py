@@ -13,12 +13,11 @@ import pytest
 import torch
 from bs4 import BeautifulSoup
 from forks import processes
-from helpers import interrupted_after
+from helpers import interrupted_after, spec_for
 
 import qresearch as qr
 from qresearch.backends.quantizers import QUANTIZERS, Quantizer
 from qresearch.config.checksums import seal
-from qresearch.runs.plan import make_plan
 from reports.tools.peers import stock_model
 
 
@@ -80,7 +79,7 @@ def test_a_models_config_cannot_have_a_kernel_fetched(quick, attention):
     model = with_config(quick["model"], attn_implementation=attention)
     with patch("transformers.integrations.hub_kernels.get_kernel", side_effect=SystemExit("fetched a kernel")):
         run = qr.run(**quick | {"model": model, "max_steps": 1}, packing=False)
-        peer = stock_model(make_plan(qr.Config(model=model), qr.load_task(quick["task"])))
+        peer = stock_model(spec_for(quick["task"], model=model))
     assert qr.load(run).model.config._attn_implementation == peer.config._attn_implementation == "sdpa"
 
 

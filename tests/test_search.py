@@ -9,7 +9,7 @@ from bs4 import BeautifulSoup
 from helpers import counting_steps, interrupted_after
 
 import qresearch as qr
-from qresearch.runs import measure
+from qresearch.runs import scoring
 
 
 @pytest.fixture
@@ -20,11 +20,11 @@ def fixed(quick):
 @pytest.mark.slow
 def test_poor_trials_stop_early_and_the_winner_is_a_named_config(fixed, monkeypatch):
     def noting(self, name, predictor):
-        scored.update(self.plan.splits.reported)
+        scored.update(self.spec.data.splits.reported)
         return original(self, name, predictor)
 
-    scored, original = set(), measure.Measurer.measure
-    monkeypatch.setattr(measure.Measurer, "measure", noting)
+    scored, original = set(), scoring.Measurer.measure
+    monkeypatch.setattr(scoring.Measurer, "measure", noting)
     Path("settings.ini").write_text("# Mine.\n[quick]\nlimit = 500\n")
     search = qr.search(
         **fixed, space={"lr": (1e-6, 1e-2, "log"), "schedule": ["linear", "cosine"]}, trials=8, name="best"

@@ -13,7 +13,7 @@ from helpers import counting_steps, interrupted_after
 
 import qresearch as qr
 from qresearch.config.files import weight_files
-from qresearch.runs import learning
+from qresearch.runs import teachers
 from qresearch.studies.shrink.budget import Budget
 from qresearch.studies.shrink.ladder import ladder
 from qresearch.training.trainer import RaggedTrainer
@@ -161,17 +161,14 @@ def test_a_candidate_that_fails_is_reported_and_an_interrupted_search_resumes(ca
 
 @pytest.mark.slow
 def test_the_teacher_is_asked_about_each_row_once(call):
-    asked, ask = [], learning._ask
-
-    def noting(teacher, rows, with_states):
-        asked.append((teacher.source.is_graph, len(rows)))
-        return ask(teacher, rows, with_states)
-
-    with only("quantized", "static 32", "static-conv 32"), patch.object(learning, "_ask", noting):
+    with (
+        only("quantized", "static 32", "static-conv 32"),
+        patch.object(teachers, "run_teacher", wraps=teachers.run_teacher) as asking,
+    ):
         found = qr.shrink(**call | {"out": "once", "seed": 5}, max_bytes=1e6)
     runs = [qr.open_run(path).result for path in set(found.table.path)]
     taught = [160 * (1 + run["config"]["augment"]) for run in runs if run["config"]["teacher"]]
-    assert len(taught) >= 2 and sum(count for _, count in asked) == max(taught)
+    assert len(taught) >= 2 and sum(len(ask.args[1]) for ask in asking.call_args_list) == max(taught)
 
 
 @pytest.mark.slow

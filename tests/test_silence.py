@@ -243,7 +243,7 @@ def test_loading_and_returning_a_run_write_nothing_in_it(dense, quick):
 def test_every_spelling_of_a_path_is_one_run(quick):
     shutil.copy(quick["task"], "a.csv")
     call = quick | {"max_steps": 1}
-    with patch("qresearch.runs.folder.task_name", return_value="as typed"):
+    with patch("qresearch.runs.store.task_name", return_value="as typed"):
         stored = qr.run(**call | {"task": "./a.csv"}).path
     for seed in (0, 1):
         paths = {qr.run(**call | {"task": name, "seed": seed}).path for name in (Path("a.csv").resolve(), "a.csv")}

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 
 import qresearch as qr
 from qresearch.models.toys import toy_tokenizer
-from qresearch.runs import learning
+from qresearch.runs import teachers
 from qresearch.sparsity.schedules import cubic_sparsity
 from qresearch.training import monitor
 
@@ -137,8 +137,8 @@ def test_stock_transformers_opens_a_structured_model_whose_config_can_say_its_sh
 def test_a_student_follows_its_teacher_rather_than_the_labels(dense, quick, toys, monkeypatch):
     frame = pd.read_csv(quick["task"])
     contrary = qr.run(**quick | {"task": frame.assign(label=frame["label"][::-1].to_numpy()), "epochs": 6})
-    asked, teach = [], learning.run_teacher
-    monkeypatch.setattr(learning, "run_teacher", lambda *arguments: asked.append(1) or teach(*arguments))
+    asked, teach = [], teachers.run_teacher
+    monkeypatch.setattr(teachers, "run_teacher", lambda *arguments: asked.append(1) or teach(*arguments))
     student = quick | {"model": toys("gpt2", hidden_size=16), "epochs": 6, "distill_mix": 1, "temperature": [3, 1]}
     for weights, accuracy in (([9, 1], 1), ([1, 9], 0)):
         with monkeypatch.context() as patched:

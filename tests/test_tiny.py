@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TEXTS, assert_same_weights, interrupted_after, page, plan_for, share, zeros
+from helpers import TEXTS, assert_same_weights, interrupted_after, page, share, spec_for, zeros
 
 import qresearch as qr
 from qresearch.backends.onnx.graph import stored_arrays
@@ -19,7 +19,7 @@ from qresearch.backends.pytorch import torch_activations
 from qresearch.models.loading import load_model
 from qresearch.models.tiny import TINY, tiny_source
 from qresearch.objectives.lm.blocks import SentencePairs
-from qresearch.runs.learning import training_rows
+from qresearch.runs.teachers import training_rows
 from qresearch.training.probes import NextSentence
 from reports.tools.tiny import compare_tiny
 
@@ -112,7 +112,7 @@ def test_the_tokenizer_sees_only_training_text(small):
         return pd.DataFrame({"text": [f"{word} {word} {index}" for index in range(20)], "label": ["a", "b"] * 10})
 
     splits = {"train": rows("parcel"), "dev": rows("refund"), "test": rows("zebra")}
-    pieces = plan_for(**small | {"task": splits}).tokenizer.get_vocab()
+    pieces = spec_for(**small | {"task": splits}).model.tokenizer.get_vocab()
     assert "▁parcel" in pieces and not {"▁refund", "▁zebra"} & set(pieces)
 
 
@@ -198,15 +198,18 @@ def test_the_next_sentence_loss_is_the_same_without_padding(toys):
 
 
 def test_a_teacher_labels_unlabelled_and_augmented_rows(small, embbert, reviews):
-    held_out = plan_for(**small).splits.reported["test"]["text"][:3]
+    held_out = spec_for(**small).data.splits.reported["test"]["text"][:3]
     more = [f"so {word} {word}" for word in ("good", "bad") * 5]
     pd.DataFrame({"id": range(13), "text": more + held_out}).to_csv("more.csv", index=False)
     taught = small | {"teacher": embbert.path, "unlabelled": "more.csv", "augment": 2, "distill_hidden": 1, "epochs": 1}
-    plan = plan_for(**taught)
-    (rows, lessons), own = training_rows(plan), len(plan.splits.train)
+    spec = spec_for(**taught)
+    (rows, lessons), own = training_rows(spec.data, spec.model, spec.train), len(spec.data.splits.train)
     assert len(rows.tokens) == len(lessons.outputs[0]) == 3 * (own + 10)
-    assert [plan.task.labels[index] for index in rows.targets[own : own + 10]] == qr.load(embbert).predict(more)
-    assert rows.targets[:own].tolist() == list(plan.splits.train["label"]) and "▁so" in plan.tokenizer.get_vocab()
+    assert [spec.data.task.labels[index] for index in rows.targets[own : own + 10]] == qr.load(embbert).predict(more)
+    assert (
+        rows.targets[:own].tolist() == list(spec.data.splits.train["label"])
+        and "▁so" in spec.model.tokenizer.get_vocab()
+    )
     run = qr.run(**taught)
     assert accuracy(run) == 1 and "labelled 10 more rows; 3 of that file's were left out" in page(run)
     Path("more.csv").write_text("text\nsomething else\n")

@@ -7,6 +7,7 @@ __all__ = ['Outliers', 'outliers']
 
 # %% ../../nbs/api/analyses/outliers.ipynb #9a74d50a
 from collections import defaultdict
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -29,10 +30,9 @@ from ..objectives.reading import task_for
 from ..objectives.table import kind_of
 from ..report.outliers import outliers_report
 from ..report.page import Report
-from ..runs.entry import config_and_task
-from ..runs.experiment import run_task
-from ..runs.plan import make_plan
 from ..runs.record import Run, open_run, right_rows
+from ..runs.request import make_request
+from ..runs.runner import run_request, spec_for
 from ..studies.overwriting import OVERWRITE, clear_runs
 from ..studies.settings import OwnParameters, analysis_folder, call_of, split_settings, write_analysis
 from ..studies.store import Finished
@@ -129,14 +129,14 @@ def _trained(settings: dict[str, Any], shared: dict[str, Any], out: Path) -> lis
     if (task := plain.pop("task", None)) is not None and settings["tasks"]:
         raise InputError("task and tasks are both given. Leave one of them out.")
     wanted = [
-        config_and_task(task, plain | model | {"seed": seed})
+        replace(make_request(task, plain | model | {"seed": seed}), runs=out)
         for model, task, seed in product(models, settings["tasks"] or [task], settings["seed"])
     ]
-    for config, loaded in wanted:
-        _check_start(make_plan(config, loaded).config)  # A misspelt second model must not wait for the first.
+    for request in wanted:
+        _check_start(spec_for(request).config)  # A misspelt second model must not wait for the first.
     if settings["overwrite"]:
-        clear_runs(out, [config for config, _ in wanted])
-    return [run_task(config, loaded, out) for config, loaded in wanted]
+        clear_runs(out, [request.config for request in wanted])
+    return [run_request(request) for request in wanted]
 
 
 class Outliers(Finished):

@@ -8,7 +8,7 @@ __all__ = ['RangeTest', 'range_test']
 # %% ../../nbs/api/analyses/range_test.ipynb #b1623e29
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,10 @@ from ..models.hardware import restoring_process
 from ..models.tokens import Tokens
 from ..report.page import Html
 from ..report.style import PALETTE, figure, log_scale, side_by_side
-from ..runs.entry import config_and_task
-from ..runs.learning import start_model, training_job
-from ..runs.plan import make_plan
+from ..runs.request import make_request
+from ..runs.runner import spec_for
+from ..runs.start import start_model
+from ..runs.train import training_job
 from ..training.fit import make_trainer
 from ..training.plugin import Plugin, Pruner
 from ..training.trainer import DivergenceError
@@ -102,16 +103,18 @@ def range_test(
             f"The range test needs 0 < low < high and at least 10 steps, but has low={low!r}, high={high!r}, "
             f"steps={steps!r}."
         )
-    config, loaded = config_and_task(task, parameters)
-    if config.method == "none" or config.teacher or config.sparsity:
+    request = make_request(task, parameters).without("out")
+    config = request.config
+    if not config.trains or config.teacher or config.sparsity:
         raise InputError(
             "The range test trains on the labels alone and prunes nothing. "
             "Leave out method='none', teacher and sparsity."
         )
     with quiet(), tempfile.TemporaryDirectory() as scratch:
         # From a fitted head the loss has too little left to fall.
-        plan = make_plan(replace(config, lr=1.0, overlap_loss=0, head_start="random"), loaded)
-        job = training_job(plan, start_model(plan, plan.source, Path(scratch)))
+        spec = spec_for(request.changed(lr=1.0, overlap_loss=0, head_start="random"))
+        start = start_model(spec.data, spec.model, spec.train, Path(scratch))
+        job = training_job(spec.data, spec.model, spec.train, spec.prune, start)
         network, recorder = job.network(), _Losses(job.train.tokens)
 
         def rising(optimizer: torch.optim.Optimizer, total: int) -> Any:

@@ -30,15 +30,18 @@ def _identifier() -> LanguageIdentifier:
 
 def other_languages(texts: list[str]) -> dict[str, float]:
     "The share of `texts` in each language besides English, by its ISO 639 code, the commonest first."
-    found, group = Counter[str](), list[str]()
-    for count, text in enumerate(texts, 1):
+    counts, group = Counter[str](), list[str]()
+    for number, text in enumerate(texts, 1):
         group.append(text[:1000])
-        if len(joined := " ".join(group).encode(errors="replace")) >= _ENOUGH_BYTES or count == len(texts):
-            ranked = dict(_identifier().rank(joined))
-            if ranked["en"] < max(ranked.values()) / 20 and (language := max(ranked, key=ranked.__getitem__)) != "zxx":
-                found[language] += len(group)
-            group = []
-    return {language: count / len(texts) for language, count in found.most_common()}
+        joined = " ".join(group).encode(errors="replace")
+        if len(joined) < _ENOUGH_BYTES and number < len(texts):
+            continue
+        chances = dict(_identifier().rank(joined))
+        language = max(chances, key=chances.__getitem__)
+        if chances["en"] < chances[language] / 20 and language != "zxx":  # zxx is no language at all.
+            counts[language] += len(group)
+        group = []
+    return {language: count / len(texts) for language, count in counts.most_common()}
 
 # %% ../../nbs/api/runs/choice.ipynb #5ffa1903
 PAIR_MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
@@ -84,20 +87,21 @@ class Choice:
 # %% ../../nbs/api/runs/choice.ipynb #b035a3ad
 def default_model(task: Task, config: Config) -> Choice:
     "For an objective that `follows_language`."
-    if config.defaults == 1 or config.from_scratch:
-        return Choice(DEFAULT_MODEL, "it is the default of defaults=1 and of from_scratch")
+    if config.from_scratch:
+        return Choice(DEFAULT_MODEL, "it is the default of from_scratch")
     if config.model_sparsity or config.keep_parameters:
         return Choice(DEFAULT_MODEL, "a target for the whole model presumes its size, and the others are larger")
     rows = sample_rows(task.splits.get("train") or next(iter(task.splits.values())), 300, seed=0)
     languages = other_languages([text for side in zip(*texts_of(rows), strict=True) for text in side])
-    if (share := sum(languages.values())) >= 0.2:
+    share, kind = sum(languages.values()), OBJECTIVES[task.objective]
+    if share >= 0.2:
         foreign = f"{share:.0%} of the texts are not in English (most in {next(iter(languages))!r})"
         if isinstance(config.sparsity, tuple) and len(config.sparsity) == 6:
             return Choice(DEFAULT_MODEL, f"sparsity lists six layers, though {foreign}")
         return Choice(MULTILINGUAL_MODEL, foreign)
-    if (kind := OBJECTIVES[task.objective]).needs_capitals(rows):
+    if kind.needs_capitals(rows):
         return Choice(_GENERAL, "capitals mark the entities, and it tells them from small letters")
-    if kind.head != "classifier":
+    if not kind.head.per_text:
         return Choice(DEFAULT_MODEL, "the texts are in English")
     if task.paired:
         return Choice(PAIR_MODEL, "the rows are pairs of English texts, which it was trained to compare")

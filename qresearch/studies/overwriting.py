@@ -16,7 +16,7 @@ from ..config.files import read_json, read_stored, remove
 from ..config.parameters import Config
 from ..config.settings import find_settings
 from ..config.values import SWITCH
-from ..runs.folder import clear_drafts, locked, made_by_run
+from ..runs.store import clear_drafts, locked, made_by_run
 from .settings import OwnParameters
 from .store import EARLIER, STUDY, TABLES, TRAININGS, named_runs, write_study
 

@@ -6,14 +6,13 @@
 __all__ = ['Search', 'search']
 
 # %% ../../nbs/api/studies/search.ipynb #493b5688
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from ..config.errors import InputError
-from ..config.files import digest
-from ..config.messages import quiet, say
+from ..config.files import digest, read_stored
+from ..config.messages import say
 from ..config.parameters import PARAMETERS, parse_value
 from ..config.settings import check_section_free, find_settings, save_section, section_of
 from ..config.values import whole_number
@@ -21,12 +20,12 @@ from ..models.hardware import environment, restoring_process
 from ..objectives.metrics import is_loss, merit
 from ..report.page import Report
 from ..report.search import search_report, search_verdict
-from ..runs.entry import config_and_task
-from ..runs.folder import file_stem
-from ..runs.plan import Plan, make_plan
-from ..runs.sharing import identity_of
+from ..runs.request import make_request
+from ..runs.runner import spec_for
+from ..runs.spec import RunSpec
+from ..runs.store import file_stem
 from .overwriting import OVERWRITE, clear_study
-from .settings import OwnParameters, call_of, out_folder, split_settings, with_stored_defaults
+from .settings import OwnParameters, call_of, out_folder, split_settings
 from .space import Dimension, parse_space, usual_space
 from .store import STUDY, Finished, check_study_folder, study_folder, write_study
 from .trials import Trials
@@ -59,10 +58,11 @@ class Search(Finished):
         return f"Search({self.path}): {search_verdict(self.result)}"
 
 # %% ../../nbs/api/studies/search.ipynb #c35dcd3e
-def _check_space(trials: Trials, plan: Plan, given: dict[str, Any]) -> None:
-    for name in (name for name in trials.space if name in given):
-        raise InputError(f"{name} is both given and searched. Leave it out in one place.")
-    if {"max_length", "model"} & set(trials.space) and plan.objective.scores_tokens:
+def _check_space(trials: Trials, spec: RunSpec, given: dict[str, Any]) -> None:
+    for name in trials.space:
+        if name in given:
+            raise InputError(f"{name} is both given and searched. Leave it out in one place.")
+    if {"max_length", "model"} & set(trials.space) and spec.model.objective.scores_tokens:
         raise InputError(
             "A language model's loss is not comparable across max_length or model. Leave them out of space."
         )
@@ -70,23 +70,23 @@ def _check_space(trials: Trials, plan: Plan, given: dict[str, Any]) -> None:
     for name, dimension in trials.space.items():
         for value in dimension.values:
             try:
-                make_plan(trials.config_with({name: value}), plan.task)
+                spec_for(trials.request_with({name: value}))
             except InputError:  # It may need another searched parameter beside it.
-                make_plan(trials.config_with(start | {name: value}), plan.task)
+                spec_for(trials.request_with(start | {name: value}))
 
 
 def _within(dimension: Dimension, value: Any) -> bool:
     return dimension.values[0] <= value <= dimension.values[1] if dimension.is_range else value in dimension.values
 
 
-def _space_of(space: Any, plan: Plan, given: dict[str, Any]) -> tuple[dict[str, Dimension], dict[str, Any] | None]:
+def _space_of(space: Any, spec: RunSpec, given: dict[str, Any]) -> tuple[dict[str, Dimension], dict[str, Any] | None]:
     "The dimensions, and the values of the first trial if it is the run as given."
     if space is not None:
         return parse_space(space), None
-    if plan.config.method == "none":
+    if not spec.train.trains:
         raise InputError("method='none' trains nothing, so the usual space does not apply. State a space.")
-    usual = {name: found for name, found in usual_space(plan.config).items() if name not in given or name == "lr"}
-    first = {name: getattr(plan.config, name) for name in usual}
+    usual = {name: found for name, found in usual_space(spec.config).items() if name not in given or name == "lr"}
+    first = {name: getattr(spec.config, name) for name in usual}
     given.pop("lr", None)  # It is the middle of its range.
     return usual, first if all(_within(usual[name], value) for name, value in first.items()) else None
 
@@ -97,7 +97,7 @@ _SETTINGS: OwnParameters = POOL | OVERWRITE | {"trials": (20, whole_number(1))}
 def _run_trials(trials: Trials, count: int, first: dict[str, Any] | None, where: dict[str, Any]) -> None:
     trials.begin(first)
     places = range(len(trials.ended()), count)
-    with pool(**where, mark=trials.folder / STUDY, device=trials.config.device) as spread:
+    with pool(**where, mark=trials.folder / STUDY, device=trials.request.config.device) as spread:
         outcomes = (
             spread(trials.try_one, [(place,) for place in places]) if spread else list(map(trials.try_one, places))
         )
@@ -112,19 +112,19 @@ def _shared_values(given: dict[str, Any], task: str | None) -> dict[str, Any]:
     return {name: value for name, value in named.items() if value} | parsed
 
 
-def _findings(trials: Trials, plan: Plan) -> dict[str, Any]:
+def _findings(trials: Trials, spec: RunSpec) -> dict[str, Any]:
     ended = trials.ended()
     if not (finished := [index for index, trial in enumerate(ended) if trial["state"] == "finished"]):
         raise InputError(f"No trial finished, so there is no winner. {ended[0]['error'] if ended else ''}")
     return {
-        "task": plan.task.name,
+        "task": spec.data.task.name,
         "metric": trials.metric,
-        "rows": len(plan.splits.validation or ()),
-        "selected_on": plan.splits.selected_on,
-        "parts": plan.config.evaluations,
+        "rows": len(spec.data.splits.validation or ()),
+        "selected_on": spec.data.splits.selected_on,
+        "parts": spec.config.evaluations,
         "trials": ended,
         "best": max(finished, key=lambda index: merit(ended[index]["score"], trials.metric)),
-        "environment": environment(plan.hardware),
+        "environment": environment(spec.model.hardware),
     }
 
 
@@ -136,17 +136,18 @@ def search(task: Any = None, *, space: Any = None, name: str | None = None, **pa
     count, out, settings = where.pop("trials"), out_folder(given.pop("out", None)), find_settings()
     check_backend(where["backend"])
     overwrite = where.pop("overwrite")
-    given = {"evaluations": 4} | with_stored_defaults(given, None if overwrite else out)
-    config, loaded = config_and_task(task, given)
-    with quiet():
-        plan = make_plan(replace(config, out=None), loaded)
-        dimensions, first = _space_of(space, plan, given)
-        stated = {key: str(dimension) for key, dimension in dimensions.items()}
-        key = f"{file_stem(loaded.name)}-{digest([identity_of(plan), stated], 8)}"
-        folder = out or settings.runs_folder(given.get("config")) / f"search-{key}"
-        metric = plan.config.select_by or plan.metric
-        trials = Trials(folder, config, loaded, dimensions, metric, "minimize" if is_loss(metric) else "maximize")
-        _check_space(trials, plan, given)
+    stored_values = read_stored(out / STUDY).get("shared", {}) if out and not overwrite else {}
+    shared_values = {name: value for name, value in stored_values.items() if name not in given}
+    given = {"evaluations": 4} | shared_values | given
+    request = make_request(task, given).without("out")
+    config, loaded, spec = request.config, request.task, spec_for(request)
+    dimensions, first = _space_of(space, spec, given)
+    stated = {name: str(dimension) for name, dimension in dimensions.items()}
+    key = f"{file_stem(loaded.name)}-{digest([spec.identity().without(*shared_values).hashed(), stated], 8)}"
+    folder = out or request.runs / f"search-{key}"
+    metric = spec.train.select_by or spec.data.metric
+    trials = Trials(folder, request, dimensions, metric, "minimize" if is_loss(metric) else "maximize")
+    _check_space(trials, spec, given)
     earlier = check_study_folder(folder, "search")
     if earlier.get("key", key) != key and not overwrite:
         raise InputError(
@@ -160,12 +161,12 @@ def search(task: Any = None, *, space: Any = None, name: str | None = None, **pa
         clear_study(folder, [config])
         earlier = {part: earlier[part] for part in ("name", "section") if part in earlier}  # It may replace its own.
     with study_folder(folder, "search"):
-        write_study(folder, "search", earlier | {"key": key, "defaults": plan.config.defaults})
+        write_study(folder, "search", earlier | {"key": key, "shared": shared_values})
         _run_trials(trials, count, first, where)
-        found: dict[str, Any] = _findings(trials, plan) | {"call": call, "key": key, "name": name, "space": stated}
+        found: dict[str, Any] = _findings(trials, spec) | {"call": call, "key": key, "name": name, "space": stated}
         section = shared | section_of(found["trials"][found["best"]]["values"], settings)
         check_section_free(name, settings := find_settings(), ours)  # The file may have changed meanwhile.
-        found |= {"section": section, "first_is_given": bool(first), "defaults": plan.config.defaults}
+        found |= {"section": section, "first_is_given": bool(first), "shared": shared_values}
         found = write_study(folder, "search", found)
         save_section(name, section, settings)
     Search(folder, found).report().save()

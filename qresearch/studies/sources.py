@@ -13,7 +13,7 @@ from ..config.errors import InputError
 from ..config.files import digest, read_stored
 from ..config.parameters import Config
 from ..data.task import Task
-from ..runs.folder import default_folder, stored_run
+from ..runs.store import default_folder
 from .store import STUDY
 
 # %% ../../nbs/api/studies/sources.ipynb #09b04e1a
@@ -21,10 +21,7 @@ Sources = dict[str, str]
 
 
 def sources_of(loaded: Iterable[tuple[Config, Task]], runs: Path) -> Sources:
-    return {
-        default_folder(runs, {"task": task.name, "config": {}}, config).name: task.fingerprint
-        for config, task in loaded
-    }
+    return {default_folder(runs, task.name, config, {}, {}).name: task.fingerprint for config, task in loaded}
 
 
 def _fingerprints(folder: Path) -> set[str]:
@@ -33,7 +30,7 @@ def _fingerprints(folder: Path) -> set[str]:
     if not stored or "sources" in stored:
         return set(stored.get("sources", {}).values())
     of_cells = {cell["rows"][0] for cell in stored.get("cells", ()) if cell["run"]}
-    return of_cells | {stored_run(file.parent).get("data", "") for file in folder.glob("*/run.json")}
+    return of_cells | {read_stored(file).get("data", "") for file in folder.glob("*/run.json")}
 
 
 def usual_folder(usual: Path, sources: Sources) -> Path:

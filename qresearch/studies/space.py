@@ -63,7 +63,7 @@ def _dimension(name: str, value: Any) -> Dimension:
     return Dimension((low, high), True, bool(value[2:]))
 
 # %% ../../nbs/api/studies/space.ipynb #39ae6f0f
-_SCORING = ("defaults", "limit", "seed", "select_by", "evaluations", "mask_rate", "whole_words")
+_SCORING = ("limit", "seed", "select_by", "evaluations", "mask_rate", "whole_words")
 _FIXED = (*DATA_PARAMETERS, *MEASURING, *QUANTIZING, *_SCORING, "baseline", "report_to", "out")
 
 
@@ -87,4 +87,4 @@ def usual_space(config: Config) -> dict[str, Dimension]:
     assert config.lr is not None and config.batch_size is not None
     space: dict[str, Any] = {"lr": (config.lr / 4, config.lr * 4, "log"), "warmup": (0, 0.3), "weight_decay": (0, 0.1)}
     space["batch_size"] = [max(config.batch_size // 2, 1), config.batch_size]
-    return parse_space(space | ({"lora_r": [4, 8, 16, 32]} if config.method in ("lora", "qlora") else {}))
+    return parse_space(space | ({"lora_r": [4, 8, 16, 32]} if config.uses_lora else {}))

@@ -20,7 +20,7 @@ from ..config.messages import say
 from ..config.process import process_count
 from ..objectives.metrics import LOSSES, METRICS, is_loss
 from ..report.page import Report
-from ..runs.folder import clear_drafts, locked
+from ..runs.store import clear_drafts, locked
 
 # %% ../../nbs/api/studies/store.ipynb #6fb80b96
 STUDY, TRAININGS, EARLIER = "study.json", "trainings", "earlier"

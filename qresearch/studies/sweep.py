@@ -6,6 +6,7 @@
 __all__ = ['Planned', 'plan_grid', 'sweep']
 
 # %% ../../nbs/api/studies/sweep.ipynb #1f77bbd1
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
@@ -14,28 +15,21 @@ from typing import Any
 
 from ..config.errors import InputError
 from ..config.files import read_stored
-from ..config.messages import quiet, say
-from ..config.parameters import DATA_PARAMETERS, PARAMETERS, Config
-from ..config.settings import find_settings, make_config, spelled
+from ..config.messages import say
+from ..config.parameters import DATA_PARAMETERS, PARAMETERS, Config, as_json
+from ..config.settings import find_settings, given_values, spelled
 from ..config.values import is_named
 from ..data.catalog import SUITES, task_name
 from ..data.task import Task
 from ..models.hardware import restoring_process
-from ..runs.entry import config_and_task
-from ..runs.experiment import run_task, train_ahead
-from ..runs.folder import Identity, default_folder, is_finished
-from ..runs.plan import make_plan
-from ..runs.sharing import compares_with_twin, identity_of, starts_from_twin, training_key, twin_plan
+from ..runs.request import Request, make_request
+from ..runs.resolve import request_of
+from ..runs.runner import run_request, spec_for, train_ahead
+from ..runs.spec import RunSpec
+from ..runs.store import is_finished
 from .estimates import Cell
 from .overwriting import OVERWRITE, clear_study
-from qresearch.studies.settings import (
-    call_of,
-    config_names,
-    out_folder,
-    split_settings,
-    values_of,
-    with_stored_defaults,
-)
+from .settings import call_of, config_names, out_folder, split_settings, values_of
 from .sources import check_sources, sources_of, usual_folder
 from .store import STUDY, TRAININGS, check_study_folder, study_folder
 from .study import Study, cell_of, failed_cell, publish
@@ -45,37 +39,37 @@ from ..training.events import Callback, checked_callbacks
 # %% ../../nbs/api/studies/sweep.ipynb #37a11a07
 @dataclass
 class Planned:
-    values: dict[str, Any]
+    values: dict[str, Any]  # Its place on the axes.
     config: Config
-    task: Task | None = None
-    identity: Identity | None = None
+    request: Request | None = None
+    spec: RunSpec | None = None
     error: str | None = None
     training: str | None = None
-    twin: "Planned | None" = None
-    starts_from_twin: bool = False
+    dense: "Planned | None" = None
+    starts_from_dense: bool = False
 
     @property
     def name(self) -> str:
         return ", ".join(f"{name}={spelled(value)}" for name, value in self.values.items()) or self.config.task
 
 
-def _plan(cell: Planned, task: Task) -> None:
-    cell.task = task
-    cell.config = replace(cell.config, **task.parameters)
-    plan = make_plan(cell.config, task)
-    cell.identity = identity_of(plan)
-    if plan.config.method != "none":
-        cell.training, cell.starts_from_twin = training_key(plan), starts_from_twin(plan)
-        if cell.starts_from_twin or compares_with_twin(plan):
-            twin = twin_plan(plan)
-            cell.twin = Planned(cell.values, twin.config, task, training=training_key(twin))
+def _plan(cell: Planned, request: Request) -> None:
+    cell.request, cell.config = request, request.config
+    cell.spec = spec = spec_for(request)
+    if spec.train.trains:
+        cell.training, cell.starts_from_dense = spec.key("train"), spec.starts_from_dense
+        for need in spec.needs:
+            cell.dense = Planned(cell.values, need.config, request_of(need), training=need.key("train"))
 
 
-def _skip_finished(cells: list[Planned], folder: Path) -> None:
-    "A cell whose run is finished needs no training."
-    for cell in cells:
-        if cell.identity and is_finished(default_folder(folder, cell.identity, cell.config), cell.identity):
-            cell.training, cell.twin, cell.starts_from_twin = None, None, False
+def _place_in(folder: Path, cell: Planned) -> None:
+    "Give the cell's runs the study's folder. One that is finished there needs no training."
+    for planned in (cell, cell.dense):
+        if planned and planned.request:
+            planned.request = replace(planned.request, runs=folder, trainings=folder / TRAININGS)
+    if cell.spec and is_finished(replace(cell.spec, runs=folder).folder, cell.spec.identity(), {}):
+        cell.training, cell.dense, cell.starts_from_dense = None, None, False
+    cell.spec = None  # Each holds a tokenizer, and is resolved again when its turn comes.
 
 # %% ../../nbs/api/studies/sweep.ipynb #e10081ce
 def _with_suites(names: list[str]) -> tuple[list[str], list[str]]:
@@ -94,7 +88,17 @@ def _refuse_mistakes(cells: list[Planned], excused: set[str]) -> None:
                 raise InputError(f"No cell can run with {name}={spelled(value)}: {errors[0]}")
 
 
-def plan_grid(task: Any, parameters: dict[str, Any]) -> tuple[list[Planned], list[str]]:
+def _earlier_runs(out: Path | None, call: str) -> list[tuple[dict[str, Any], Path]]:
+    "Each cell's values and its run, if `out` holds a sweep that the same `call` made."
+    stored = read_stored(out / STUDY) if out else {}
+    if not out or stored.get("call") != call:
+        return []
+    return [(cell["values"], out / cell["run"]) for cell in stored["cells"] if cell["run"]]
+
+
+def plan_grid(
+    task: Any, parameters: dict[str, Any], earlier: Sequence[tuple[dict[str, Any], Path]] = ()
+) -> tuple[list[Planned], list[str]]:
     "The cells, with the seeds of a setting together, and the suites that `task` names."
     named = is_named(task) or isinstance(task, list | tuple)
     given = ({"task": task} if named and task is not None else {}) | parameters
@@ -107,53 +111,56 @@ def plan_grid(task: Any, parameters: dict[str, Any]) -> tuple[list[Planned], lis
 
     @cache
     def loaded(*where: Any) -> Task | str:
-        found = dict(zip(DATA_PARAMETERS, where, strict=True))
+        reading = dict(zip(DATA_PARAMETERS, where, strict=True))
         try:
-            return config_and_task(found.pop("task") if named else task, found)[1]
+            return make_request(reading.pop("task") if named else task, reading).task
         except InputError as error:
             return str(error)
 
     cells = []
     for combination in product(*(values[name] for name in names)):
         chosen = dict(zip(names, combination, strict=True))
-        config = make_config(**chosen, out=None)
-        cells.append(cell := Planned({name: chosen[name] for name in names if len(values[name]) > 1}, config))
+        asked = given_values(**chosen, out=None)
+        cell = Planned({name: chosen[name] for name in names if len(values[name]) > 1}, Config(**asked))
+        cells.append(cell)
+        rows = loaded(*(cell.config[name] for name in DATA_PARAMETERS))
+        if isinstance(rows, str):
+            cell.error = rows
+            continue
+        place = {name: as_json(value) for name, value in cell.values.items()}
+        run = next((run for its_place, run in earlier if its_place == place), None)
         try:
-            if isinstance(found := loaded(*(getattr(config, name) for name in DATA_PARAMETERS)), str):
-                raise InputError(found)
-            with quiet():
-                _plan(cell, found)
+            _plan(cell, Request(asked | rows.parameters, rows, Path(), earlier_run=run))
         except InputError as error:
             cell.error = str(error)
     _refuse_mistakes(cells, {member for suite in suites for member in SUITES[suite]})
-    for cell in (cell for cell in cells if cell.error):
-        say(f"The cell {cell.name} cannot run, and is left out: {cell.error}", warning=True)
+    for cell in cells:
+        if cell.error:
+            say(f"The cell {cell.name} cannot run, and is left out: {cell.error}", warning=True)
     return cells, suites
 
 # %% ../../nbs/api/studies/sweep.ipynb #608744ef
-def _train_ahead(cells: list[Planned], folder: Path, spread: Spread) -> None:
+def _train_ahead(cells: list[Planned], spread: Spread) -> None:
     wanted: dict[str, Planned] = {}
     for cell in cells:
         if cell.training and not cell.error:
             wanted.setdefault(cell.training, cell)
     say(f"Training {len(wanted)} models side by side")
-    outcomes = spread(train_ahead, [(cell.config, cell.task, folder, folder / TRAININGS) for cell in wanted.values()])
+    outcomes = spread(train_ahead, [(cell.request,) for cell in wanted.values()])
     failures = {key: outcome.why for key, outcome in zip(wanted, outcomes, strict=True) if isinstance(outcome, Failure)}
     for cell in cells:
         cell.error = cell.error or failures.get(cell.training or "")
 
 
 def _finish(cell: Planned, folder: Path, callbacks: tuple[Callback, ...]) -> Cell:
-    def work() -> Cell:
-        assert cell.task is not None
-        run = run_task(cell.config, cell.task, folder, callbacks, folder / TRAININGS)
-        return cell_of(run, cell.values, folder, task)
-
-    task, why = cell.values.get("task") or (cell.task.name if cell.task else cell.config.task), cell.error
-    if not why and cell.twin and cell.twin.error:
-        why = f"Its dense twin failed: {cell.twin.error}"
+    request, why = cell.request, cell.error
+    task = cell.values.get("task") or (request.task.name if request else cell.config.task)
+    if not why and cell.dense and cell.dense.error:
+        why = f"Its dense baseline failed: {cell.dense.error}"
     if not why:
-        if not isinstance(outcome := attempt(work), Failure):
+        assert request is not None
+        outcome = attempt(lambda: cell_of(run_request(request, callbacks), cell.values, folder, task))
+        if not isinstance(outcome, Failure):
             return outcome
         why = outcome.why
     if cell.training or not cell.error:  # The others were announced when they were planned.
@@ -171,17 +178,18 @@ def _carry_out(
             say(f"Cell {len(done) + 1} of {len(cells)}: {cells[index].name}")
             done[index] = _finish(cells[index], folder, callbacks)
 
-    twins = {cell.twin.training: cell.twin for cell in cells if cell.twin}
+    baselines = {cell.dense.training: cell.dense for cell in cells if cell.dense}
     for cell in cells:
-        cell.twin = cell.twin and twins[cell.twin.training]
+        cell.dense = cell.dense and baselines[cell.dense.training]
     if spread:
-        _train_ahead([*(cell for cell in cells if not cell.starts_from_twin), *twins.values()], folder, spread)
-    finish([index for index, cell in enumerate(cells) if not cell.twin])  # First, since they serve as twins.
-    if spread and (late := [cell for cell in cells if cell.starts_from_twin and cell.twin and not cell.twin.error]):
-        for key in {cell.twin.training for cell in late if cell.twin} - {cell.training for cell in cells}:
-            _finish(twins[key], folder, ())
-        _train_ahead(late, folder, spread)
-    finish([index for index, cell in enumerate(cells) if cell.twin])
+        _train_ahead([*(cell for cell in cells if not cell.starts_from_dense), *baselines.values()], spread)
+    finish([index for index, cell in enumerate(cells) if not cell.dense])  # First, since they serve as baselines.
+    late = [cell for cell in cells if cell.starts_from_dense and cell.dense and not cell.dense.error]
+    if spread and late:
+        for key in {cell.dense.training for cell in late if cell.dense} - {cell.training for cell in cells}:
+            _finish(baselines[key], folder, ())
+        _train_ahead(late, spread)
+    finish([index for index, cell in enumerate(cells) if cell.dense])
     return [done[index] for index in range(len(cells))]
 
 
@@ -191,20 +199,19 @@ def sweep(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Stud
     and `workers` and `backend`. Finished runs under `out` are reused, unless `overwrite` is true."""
     settings, given = split_settings(parameters, POOL | OVERWRITE, [*PARAMETERS, "config"])
     overwrite, out = settings.pop("overwrite"), out_folder(given.pop("out", None))
-    given = with_stored_defaults(given, None if overwrite else out)
     runs = find_settings().runs_folder(config_names(given.get("config"))[0])
-    listeners = checked_callbacks(callbacks)
+    listeners, call = checked_callbacks(callbacks), call_of("sweep", {"task": task} | parameters)
     check_backend(settings["backend"])
     check_study_folder(out or runs / "sweep", "sweep")
-    cells, suites = plan_grid(task, given)
-    sources = sources_of([(cell.config, cell.task) for cell in cells if cell.task], runs)
+    cells, suites = plan_grid(task, given, [] if overwrite else _earlier_runs(out, call))
+    sources = sources_of([(cell.config, cell.request.task) for cell in cells if cell.request], runs)
     folder = out or usual_folder(runs / "sweep", sources)
     if overwrite:
         clear_study(folder, [cell.config for cell in cells])
     check_sources(folder, sources)
-    _skip_finished(cells, folder)
+    for cell in cells:
+        _place_in(folder, cell)
     sources = read_stored(folder / STUDY).get("sources", {}) | sources
     device = next((cell.config.device for cell in cells if cell.config.device != "auto"), "auto")
     with study_folder(folder, "sweep", sources=sources), pool(**settings, mark=folder / STUDY, device=device) as spread:
-        done = _carry_out(cells, folder, spread, listeners)
-        return publish(folder, "sweep", call_of("sweep", {"task": task} | parameters), done, suites, sources=sources)
+        return publish(folder, "sweep", call, _carry_out(cells, folder, spread, listeners), suites, sources=sources)

@@ -18,9 +18,9 @@ from optuna.trial import TrialState
 
 from ..config.files import digest, remove
 from ..config.messages import say
-from ..config.parameters import BARE, QUANTIZING, Config, parse_value, reset
-from ..data.task import Task
-from ..runs.experiment import run_task
+from ..config.parameters import BARE, QUANTIZING, parse_value
+from ..runs.request import Request
+from ..runs.runner import run_request
 from .space import Dimension
 from .workers import Failure, attempt
 from ..training.trainer import derived_seed
@@ -38,11 +38,10 @@ def _hushed() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Trials:
-    "`config` has all that the trials share."
+    "`request` has all that the trials share."
 
     folder: Path
-    config: Config
-    task: Task
+    request: Request
     space: dict[str, Dimension]
     metric: str
     direction: Any
@@ -52,7 +51,9 @@ class Trials:
         with _hushed():
             return optuna.create_study(
                 storage=JournalStorage(JournalFileBackend(file, JournalFileOpenLock(file))),
-                sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=derived_seed(self.config.seed, place)),
+                sampler=optuna.samplers.TPESampler(
+                    n_startup_trials=5, seed=derived_seed(self.request.config.seed, place)
+                ),
                 pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
                 study_name="qresearch",
                 direction=self.direction,
@@ -69,14 +70,18 @@ class Trials:
             study.enqueue_trial(trial.params)
             study.tell(trial.number, state=TrialState.FAIL)
 
-    def config_with(self, values: dict[str, Any]) -> Config:
-        return replace(reset(self.config, *QUANTIZING), **BARE, **values, selection_only=True, baseline=False, out=None)
+    def request_with(self, values: dict[str, Any]) -> Request:
+        return self.request.without(*QUANTIZING, "out").changed(**BARE, **values, selection_only=True, baseline=False)
 
     def _score(self, trial: optuna.Trial, values: dict[str, Any], runs: Path) -> float | None:
-        told = {0, self.config.evaluations}
+        told = {0, self.request.config.evaluations}
 
         def watch(event: dict[str, Any]) -> None:
-            part = event["step"] * self.config.evaluations // event["steps"] if event["event"] == "evaluation" else 0
+            part = (
+                event["step"] * self.request.config.evaluations // event["steps"]
+                if event["event"] == "evaluation"
+                else 0
+            )
             if part not in told:
                 told.add(part)
                 trial.report(event["metrics"][self.metric], part)
@@ -84,7 +89,7 @@ class Trials:
                     raise optuna.TrialPruned
 
         try:
-            result = run_task(self.config_with(values), self.task, runs, (watch,)).result
+            result = run_request(replace(self.request_with(values), runs=runs), (watch,)).result
         except optuna.TrialPruned:
             return None
         found = result["variants"][result["main"]]

@@ -18,12 +18,13 @@ from typing import Any
 from ...config.checksums import is_intact
 from ...config.errors import InputError
 from ...config.files import content_hash, digest, read_json, write_json
-from ...config.messages import quiet, say
-from ...config.parameters import BARE, DATA_PARAMETERS, Config
+from ...config.messages import say
+from ...config.parameters import BARE, DATA_PARAMETERS
 from ...report.style import megabytes, points, times
-from ...runs.experiment import run_task, train_ahead
-from ...runs.plan import Plan, make_plan
 from ...runs.record import Run
+from ...runs.request import Request
+from ...runs.runner import run_request, spec_for, train_ahead
+from ...runs.spec import RunSpec
 from .agreement import Witness
 from .budget import Model
 from .clock import Clock
@@ -34,7 +35,7 @@ from ..workers import Failure, Spread, attempt
 from ...training.events import Callback, pace_watch, working_seconds
 
 # %% ../../../nbs/api/studies/shrink/candidates.ipynb #aff388d1
-_INHERITED = ("defaults", "limit", "seed", "trust_remote_code", "max_steps", "report_to", "device")
+_INHERITED = ("limit", "seed", "trust_remote_code", "max_steps", "report_to", "device")
 _PACKAGINGS: tuple[dict[str, Any], ...] = (
     {},
     {"trim_vocabulary": False},
@@ -75,11 +76,11 @@ def model_of(run: Run, variant: str, folder: Path) -> Model:
 # %% ../../../nbs/api/studies/shrink/candidates.ipynb #262a779c
 @dataclass
 class Candidates:
-    """`plan` is the baseline's, and `more` counts the texts in the file `unlabelled`. `reference` is the baseline, as
+    """`spec` is the baseline's, and `more` counts the texts in the file `unlabelled`. `reference` is the baseline, as
     the first candidate measured it."""
 
     folder: Path
-    plan: Plan
+    spec: RunSpec
     baseline: Run
     standings: Standings
     clock: Clock
@@ -94,7 +95,7 @@ class Candidates:
 
     @property
     def _own(self) -> int:
-        return len(self.plan.splits.train or ()) + self.more
+        return len(self.spec.data.splits.train or ()) + self.more
 
     @cached_property
     def _searching(self) -> float:
@@ -105,7 +106,7 @@ class Candidates:
         "What remains once the winner's last run is allowed for, be it the leader's or that of `rung`."
         leading = self._rung_of(leader) if (leader := self.standings.leader) else rung
         main = self.baseline.result["variants"][self.baseline.result["main"]]
-        one_pass = len(self.plan.splits.test) / main["examples_per_second"]
+        one_pass = len(self.spec.data.splits.test) / main["examples_per_second"]
         last = max(self.clock.overhead(each) + one_pass * _float_models(each) for each in (rung, leading))
         return self.clock.allowed - self.clock.spent - last
 
@@ -133,12 +134,12 @@ class Candidates:
     def seconds(self, candidate: Candidate) -> float:
         return self.clock.seconds(candidate.rung, candidate.rows, candidate.distinct)
 
-    def _config(self, candidate: Candidate) -> Config:
+    def _request(self, candidate: Candidate) -> Request:
         "With the first packaging that this model and task allow."
-        plan, start, rung = self.plan, str(self.baseline.path), candidate.rung
-        names = (*DATA_PARAMETERS, *_INHERITED, *plan.objective.parameters, "measure_on", "max_length")
+        spec, start, rung = self.spec, str(self.baseline.path), candidate.rung
+        names = (*DATA_PARAMETERS, *_INHERITED, *spec.model.objective.parameters, "measure_on", "max_length")
         values: dict[str, Any] = (
-            {name: getattr(plan.config, name) for name in names} | BARE | {"selection_only": True, "baseline": start}
+            {name: spec.config[name] for name in names} | BARE | {"selection_only": True, "baseline": start}
         )
         values |= {
             "model": start,
@@ -148,16 +149,24 @@ class Candidates:
         if candidate.distinct:
             values |= {"teacher": start, "augment": candidate.distinct // self._own - 1, "unlabelled": self.unlabelled}
             values |= self._teacher | {"epochs": round(candidate.rows / candidate.distinct, 2) or 0.01}
-            values |= {"max_length": min(plan.about["max_length"], 256)} if rung.family == "tiny" else {}
+            values |= (
+                {"max_length": min(spec.model.objective.about["max_length"], 256)} if rung.family == "tiny" else {}
+            )
         elif candidate.rows:
-            if "teacher" not in plan.objective.refuses:
-                values |= {"teacher": start, "distill_hidden": int("distill_hidden" not in plan.objective.refuses)}
-            values["epochs"] = round(candidate.rows / len(plan.splits.train or ()), 2)
-        for packaging in () if candidate.distinct else _PACKAGINGS:
-            with suppress(InputError), quiet():
-                make_plan(config := Config(**values | packaging), plan.task)
-                return config
-        return Config(**values | ({} if candidate.distinct else _PACKAGINGS[-1]))  # Its run says what is wrong.
+            if "teacher" not in spec.model.objective.refuses:
+                values |= {
+                    "teacher": start,
+                    "distill_hidden": int("distill_hidden" not in spec.model.objective.refuses),
+                }
+            values["epochs"] = round(candidate.rows / len(spec.data.splits.train or ()), 2)
+        request = Request(values, spec.data.task, self.folder, trainings=self.folder / TRAININGS)
+        if candidate.distinct:
+            return request
+        for packaging in _PACKAGINGS[:-1]:
+            with suppress(InputError):
+                spec_for(request.changed(**packaging))
+                return request.changed(**packaging)
+        return request.changed(**_PACKAGINGS[-1])  # If that cannot work either, its run says what is wrong.
 
     def _notes(self, candidate: Candidate) -> Path:
         texts = self.unlabelled and content_hash([Path(self.unlabelled).expanduser()])
@@ -167,15 +176,16 @@ class Candidates:
             / f"{digest([self.baseline.path.name, texts, candidate.name, candidate.rung.values])}.json"
         )
 
-    def _run(self, config: Config, seconds: float) -> Run | None:
+    def _run(self, request: Request, seconds: float) -> Run | None:
         try:
             callbacks = (*self.callbacks, pace_watch(seconds, _give_up))
-            return run_task(config, self.plan.task, self.folder, callbacks, self.folder / TRAININGS)
+            return run_request(request, callbacks)
         except _OutOfTime:
             return None
 
-    def _finish(self, candidate: Candidate, config: Config, ahead: float) -> dict[str, Any]:
-        began, run = time.monotonic(), attempt(self._run, config, self.left(candidate.rung) - ahead)
+    def _finish(self, candidate: Candidate, request: Request, ahead: float) -> dict[str, Any]:
+        config = request.config
+        began, run = time.monotonic(), attempt(self._run, request, self.left(candidate.rung) - ahead)
         found: dict[str, Any] = {"rows": candidate.rows, "distinct": candidate.distinct, "training": 0, "models": []}
         if not isinstance(run, Run):
             why = f"failed: {run.why}" if isinstance(run, Failure) else "given up: it would not have ended in time"
@@ -185,11 +195,11 @@ class Candidates:
             found["once"] = self.witness.prepare()
         rounded = [name for name in variants if name in config.quantize]  # A float variant is larger and slower.
         for name in rounded or variants:
-            if (config.method != "none" or name != run.result["main"]) and variants[name]["bytes"] < base["bytes"]:
+            if (config.trains or name != run.result["main"]) and variants[name]["bytes"] < base["bytes"]:
                 model = {"candidate": candidate.name, "rows": run.result["data"]["rows"]["selection"]}
                 model |= self.witness.on(run.path / name) if self.witness else {}
                 found["models"].append(model | model_of(run, name, self.folder))
-        found["reference"] = {"score": {"value": base["metrics"][self.plan.metric], "interval": base["interval"]}}
+        found["reference"] = {"score": {"value": base["metrics"][self.spec.data.metric], "interval": base["interval"]}}
         found["reference"] |= {key: base[key] for key in ("bytes", "ship_bytes", "examples_per_second")}
         lost = "".join(f"; {name} failed: {why}" for name, why in run.result["failed"].items())
         seconds = max(ahead + time.monotonic() - began, run.result["training"]["seconds"] * (not ahead))
@@ -207,13 +217,15 @@ class Candidates:
             self.reference, clock.teacher_speed = found["reference"], found["reference"]["examples_per_second"]
             clock.per_row = 1 / clock.teacher_speed
             clock.per_work = clock.per_row / max(self.standings.rungs[0].work, 1)
-            if self.plan.hardware.kind != "cpu" and (pace := self.baseline.result["training"]["examples_per_second"]):
+            if self.spec.model.hardware.kind != "cpu" and (
+                pace := self.baseline.result["training"]["examples_per_second"]
+            ):
                 clock.device_pace, clock.teacher_speed = 1 / pace, max(clock.teacher_speed, 3 * pace)
             for model in (
                 model for model in found["models"] if model["variant"] == "int8" and rung.name == "quantized"
             ):
                 faithful = model.get("agreement", 1 + model["difference"]["value"]) >= _FAITHFUL
-                if faithful and model["speedup"] > 1.2 and self.plan.hardware.kind == "cpu":
+                if faithful and model["speedup"] > 1.2 and self.spec.model.hardware.kind == "cpu":
                     self._teacher = {"teacher": str(self.folder / model["run"]), "teacher_variant": "int8"}
                     clock.teacher_speed = model["examples_per_second"]
         if found["models"]:
@@ -229,7 +241,7 @@ class Candidates:
         spent = f"after {self.clock.spent / 60:.1f} of {self.clock.allowed / 60:.1f} minutes"
         if not (leader := self.standings.leader):
             return f"Nothing meets the budget yet, {spent}."
-        change = points(leader["difference"]["value"], True, self.plan.metric)
+        change = points(leader["difference"]["value"], True, self.spec.data.metric)
         facts = f"{megabytes(leader['ship_bytes'])} MB, {times(leader['speedup'])} the speed, {change}"
         return f"The best so far, {spent}: {leader['candidate']} as {leader['variant']} ({facts})."
 
@@ -241,15 +253,15 @@ class Candidates:
     def step(self, candidates: list[Candidate], spread: Spread | None) -> None:
         "Try these. With a `spread` they train side by side, and are then measured one at a time."
         stored = {candidate: self._stored(candidate) for candidate in candidates}
-        configs = {candidate: self._config(candidate) for candidate in candidates if not stored[candidate]}
-        began, training = time.monotonic(), [config for config in configs.values() if config.method != "none"]
+        requests = {candidate: self._request(candidate) for candidate in candidates if not stored[candidate]}
+        began, training = time.monotonic(), [request for request in requests.values() if request.config.trains]
         if spread and training:
             say(f"Training {len(training)} candidates side by side")
-            spread(train_ahead, [(config, self.plan.task, self.folder, self.folder / TRAININGS) for config in training])
-        ahead = (time.monotonic() - began) / len(configs) if spread and training else 0
+            spread(train_ahead, [(request,) for request in training])
+        ahead = (time.monotonic() - began) / len(requests) if spread and training else 0
         for candidate in candidates:
             say(f"Trying {candidate.name}")
-            self._take(candidate, stored[candidate] or self._finish(candidate, configs[candidate], ahead))
+            self._take(candidate, stored[candidate] or self._finish(candidate, requests[candidate], ahead))
 
     def search(self, spread: Spread | None, at_once: int) -> None:
         """The rounded baseline comes first, since it may teach the rest. After it, always the cheapest that is due, for

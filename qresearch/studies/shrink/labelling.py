@@ -29,8 +29,10 @@ def agreement_task(config: Config, file: str) -> Task:
     if not config.model:
         raise InputError("Without a task, shrink needs the finished model that is to label the texts. Give model=....")
     source = find_model(config.model, config.trust_remote_code)
-    if source.head != "classifier" or source.labels is None or source.is_graph:
-        raise InputError(f"{config.model} is no finished classifier or regressor in floats. Name one, or give a task.")
+    if not source.head.per_text or source.labels is None or source.only_predicts:
+        raise InputError(
+            f"{config.model} is quantized, or no fine-tuned classifier or regressor. Name one, or give a task."
+        )
     named = {role: name for role in ("text", "text_pair") if (name := getattr(config, role))}
     paired = bool(config.text_pair) or source.saved.get("paired")
     rows, empty = read_unlabelled(

@@ -18,7 +18,7 @@ from ...models.architectures import ARCHITECTURES
 from ...objectives.base import Supervised
 from ...quantization.vocabulary import student_tokenizer, trimming_obstacle
 from ...runs.defaults import default_lr
-from ...runs.plan import Plan
+from ...runs.spec import RunSpec
 from ...sparsity.masks import prunable
 from ...sparsity.structured import target_shape
 from ...training.students import can_slim
@@ -101,20 +101,20 @@ def slim_rungs(config: Any, pieces: int, rows: int) -> list[Rung]:
 SPARSITIES = (0.9, 0.8, 0.6, 0.4)
 
 
-def _pieces(plan: Plan) -> int:
-    if trimming_obstacle(plan.tokenizer) or not isinstance(plan.objective, Supervised):
-        return len(plan.tokenizer)
-    texts = [text for row in texts_of(sample_rows(plan.splits.train, 50_000, seed=0)) for text in row]
-    return len(student_tokenizer(plan.tokenizer, texts, len(plan.tokenizer)))
+def _pieces(spec: RunSpec) -> int:
+    if trimming_obstacle(spec.model.tokenizer) or not isinstance(spec.model.objective, Supervised):
+        return len(spec.model.tokenizer)
+    texts = [text for row in texts_of(sample_rows(spec.data.splits.train, 50_000, seed=0)) for text in row]
+    return len(student_tokenizer(spec.model.tokenizer, texts, len(spec.model.tokenizer)))
 
 
-def ladder(plan: Plan) -> list[Rung]:
-    "For the baseline of `plan`. The first is the baseline itself, rounded."
+def ladder(spec: RunSpec) -> list[Rung]:
+    "For the baseline of `spec`. The first is the baseline itself, rounded."
     skeleton, config, pieces, rows = (
-        plan.source.skeleton(),
-        plan.source.config,
-        _pieces(plan),
-        len(plan.splits.train or ()),
+        spec.model.source.skeleton(),
+        spec.model.source.config,
+        _pieces(spec),
+        len(spec.data.splits.train or ()),
     )
     body = sum(layer.get_parameter("weight").numel() for layer in prunable(skeleton).values())
     table, same = pieces * skeleton.get_input_embeddings().weight.shape[1], {"method": "none", "max_steps": None}
@@ -122,17 +122,17 @@ def ladder(plan: Plan) -> list[Rung]:
         Rung("quantized", "rounded", same | {"quantize": ("int8",)}, 2 * skeleton.num_parameters(), body),
         Rung("trimmed", "rounded", same | {"trim_vocabulary": True}, body + table, body),
     ]
-    if pieces < len(plan.tokenizer):  # Trimming costs points where new texts have many new words.
+    if pieces < len(spec.model.tokenizer):  # Trimming costs points where new texts have many new words.
         found.append(Rung("untrimmed", "rounded", same | {"quantize": ("int4",)}, skeleton.num_parameters(), body))
-    if isinstance(plan.objective, Supervised):
-        found += static_rungs(pieces, max(len(plan.task.labels), 1)) + TINY_RUNGS
-    if isinstance(plan.objective, Supervised) and can_slim(config):
+    if isinstance(spec.model.objective, Supervised):
+        found += static_rungs(pieces, max(len(spec.data.task.labels), 1)) + TINY_RUNGS
+    if isinstance(spec.model.objective, Supervised) and can_slim(config):
         return found + slim_rungs(config, pieces, min(max(2 * rows, 12_000), 24_000))
     recovery: dict[str, Any] = {
-        "lr": 2 * default_lr(getattr(config, "hidden_size", 768), "full"),
+        "lr": 2 * default_lr(getattr(config, "hidden_size", 768)),
         "pattern": "structured",
     }
-    recovery |= {name: getattr(plan.config, name) for name in ("batch_size", "accumulate", "precision")}
+    recovery |= {name: getattr(spec.config, name) for name in ("batch_size", "accumulate", "precision")}
     for sparsity in SPARSITIES:
         try:
             target_shape(skeleton, sparsity, Config.structures)
