@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import subprocess
+import sys
 import tracemalloc
 from datetime import datetime
 from pathlib import Path
@@ -33,6 +35,20 @@ def test_order_and_columns_are_kept_and_formulas_stay_text(dense, capsys):
         ["009", "'=1+1 bad bad", "x", "negative"],
     ]
     assert 0.5 < float(rows[0][4]) <= 1
+
+
+def test_an_onnx_variant_and_the_check_of_a_task_import_no_heavy_library(dense):
+    Path("new.csv").write_text(ROWS)
+    program = f"""
+import sys
+from qresearch.cli.main import main
+from qresearch.config.parameters import DataParameters
+from qresearch.data.lookup import check_task
+check_task(DataParameters(task="new.csv"))
+assert main(["predict", {str(dense.path)!r}, "new.csv", "--variant", "int8", "--top-k", "1", "--out", "out.csv"]) == 0
+assert not {{"torch", "transformers", "datasets", "pandas", "pyarrow", "scipy"}} & set(sys.modules)"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert pd.read_csv("out.csv").prediction_2[0] == "positive"
 
 
 def test_formats_with_types_keep_the_text_exactly(dense):

@@ -18,7 +18,7 @@ import pandas as pd
 from datasets import Dataset
 
 from ..config.errors import InputError, listing
-from .columns import Columns, choose_columns, other_choices
+from .columns import Columns, Schema, choose_columns, other_choices
 from .formats.decoding import check_characters
 from .formats.table import Caveat, Table
 from qresearch.data.labels import (
@@ -33,7 +33,7 @@ from qresearch.data.labels import (
 from .leaks import leak_notes
 from .missing import missing_marks
 from .multilabel import check_joined, single_labels
-from .raw import RawTask, Schema
+from .raw import RawTask
 from .splits import split_three_ways
 from .task import Task, column, labels_of, make_split
 

@@ -9,10 +9,10 @@ __all__ = ['GLUE', 'TINYNLP', 'SAMPLE', 'SUITES', 'TASKS', 'MARKERS', 'Hub', 'Na
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..config.registry import Registry
-from .columns import Columns
+from .columns import Columns, Schema
 from qresearch.data.formats.layouts import (
     any_table,
     cola_tsv,
@@ -25,8 +25,9 @@ from qresearch.data.formats.layouts import (
     wikiqa_tsv,
 )
 from .formats.table import Table
-from .raw import Schema
-from .task import Task
+
+if TYPE_CHECKING:
+    from qresearch.data.task import Task
 
 # %% ../../nbs/api/data/catalog.ipynb #cd0d29e4
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class Hub:
     name: str | None = None
     columns: Columns | None = None
     revision: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.name}" if self.name else self.path
 
 
 @dataclass(frozen=True)
@@ -272,7 +276,7 @@ _ALIASES = {"mnli-m": "mnli", "sst-2": "sst2", "sts-b": "stsb", "ag-news": "news
 
 _NAMED = {"sample": SAMPLE, **GLUE, "mnli-mm": _mnli("dev_mismatched", "dev"), **TINYNLP, "banking77": _BANKING}
 # A task of the user's own is the function that loads it.
-TASKS = Registry[NamedTask | Callable[[], Task]]("task", {**_NAMED, **_BEYOND_CLASSES}, [*SUITES, *_ALIASES])
+TASKS = Registry[NamedTask | Callable[[], "Task"]]("task", {**_NAMED, **_BEYOND_CLASSES}, [*SUITES, *_ALIASES])
 MARKERS = {"entities.txt": "kg", "entity2text.txt": "kg", "qrels": "embedding"}  # What a folder for an objective has.
 
 

@@ -7,6 +7,7 @@ __all__ = ['is_litter', 'class_files', 'read_class_folders']
 
 # %% ../../../nbs/api/data/formats/class_folders.ipynb #e7e1a66f
 from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 
 from ...config.errors import InputError, listing
@@ -43,7 +44,7 @@ def read_class_folders(folder: Path, encoding: str | None = None) -> Table:
     texts, labels, codecs = [], [], Counter[str]()
     for name, path in ((name, path) for name, files in classes.items() for path in files if _is_text(path)):
         file = File.at(path, encoding)
-        if len(next(file.blocks(MAX_FIELD + 1))) > MAX_FIELD:
+        if any(length > MAX_FIELD for length in accumulate(map(len, file.chunks(MAX_FIELD)))):
             raise InputError(f"{path} is over the limit of {MAX_FIELD:,} characters for one text. Shorten it.")
         texts.append(file.text().rstrip("\n"))
         labels.append("" if name.lower() in _UNLABELLED else name)

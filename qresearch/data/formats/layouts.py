@@ -76,7 +76,7 @@ def wikiqa_tsv(path: Path) -> Table:
 
 
 def any_table(path: Path) -> Table:
-    return read_table(path, Columns())
+    return read_table(File.at(path), Columns())
 
 
 def imdb_reviews(path: Path) -> Table:

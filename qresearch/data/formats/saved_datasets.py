@@ -7,8 +7,7 @@ __all__ = ['is_saved_dataset', 'load_saved']
 
 # %% ../../../nbs/api/data/formats/saved_datasets.ipynb #c7b1cedb
 from pathlib import Path
-
-import datasets
+from typing import Any
 
 from ...config.errors import InputError, cause
 
@@ -18,8 +17,10 @@ def is_saved_dataset(folder: Path) -> bool:
     return one or (folder / "dataset_dict.json").is_file()
 
 
-def load_saved(folder: Path) -> datasets.Dataset | datasets.DatasetDict:
-    "With all its columns, whatever format was set on it when it was saved."
+def load_saved(folder: Path) -> Any:
+    "A `Dataset` or a `DatasetDict`, with all its columns, whatever format was set on it when it was saved."
+    import datasets
+
     try:
         return datasets.load_from_disk(str(folder.resolve())).with_format(None)
     except Exception as error:  # JSON, Arrow and the file system each have their own.
