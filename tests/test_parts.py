@@ -150,7 +150,9 @@ def test_quantize_keeps_what_is_not_its_own(given, dense):
     for out, overwrite in (("small", False), ("mine", True), (dense.path / "int8", True)):
         with pytest.raises(qr.InputError, match="is not empty"):
             qr.quantize(dense, "fp4", out=out, overwrite=overwrite)
-    assert qr.quantize(dense, "int8", out="small", overwrite=True).source.is_graph and Path("mine/notes.txt").exists()
+    assert (
+        qr.quantize(dense, "int8", out="small", overwrite=True).source.only_predicts and Path("mine/notes.txt").exists()
+    )
 
 
 def test_bad_input_says_what_to_do(task, dense, given):

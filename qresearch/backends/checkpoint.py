@@ -74,7 +74,7 @@ def export_checkpoint(source: Source, draft: Path, name: str) -> None:
 
     tokenizer = load_tokenizer(source)
     objective = objective_of(source, tokenizer)
-    about = without_folders(objective.about) | objective.for_serving(tokenizer)
+    about = without_folders(dict(objective.about)) | objective.for_serving(tokenizer)
     if source.is_adapter:
         about["base"] = _include_base(source, draft, name)
     write_json(draft / DESCRIPTION, {"format": FORMAT} | about)

@@ -25,10 +25,10 @@ from tokenizers import Tokenizer
 
 from .decoding import checked_decoding
 from .standalone import SERVING, Serving
-from .table import BACKENDS, backend_of, is_for_runtime
+from .table import BACKENDS, backend_of
 from ..config.checksums import check_intact
 from ..config.errors import InputError, cause, listing, suggestion
-from ..config.files import DESCRIPTION, read_stored, variant_folder, weight_files, winner_of
+from ..config.files import DESCRIPTION, is_for_runtime, read_stored, variant_folder, weight_files, winner_of
 from ..config.values import choice
 from ..data.inputs import checked_inputs
 from ..serving.classes import Classifier, ranked_labels

@@ -179,7 +179,7 @@ def quantize(
     (name,) = resolve_quantizers(
         config, given.source, unwrap(given.model), tokenizer, calibration is not None, objective.graph_obstacle
     )
-    if objective.file_obstacle and not task:
+    if objective.graph_obstacle and not task:
         raise InputError(f"{given.source.location} needs its task as calibration.")
     if calibration is None:
         rows = None

@@ -36,6 +36,7 @@ class Serving:
     model: type[Model]
     # Checks a user's inputs against the folder's description. It gives `None` if only the objective can take them.
     inputs: Callable[[Any, dict[str, Any]], list | None]
+    converses: bool = False  # It takes whole conversations.
 
     # The rest is for `predict_file`.
     plain_columns: bool = True  # A row's input is just the text in one or two columns.
@@ -76,7 +77,7 @@ SERVING = {
     "qa": Serving(SpanFinder, _questions, needs_both_texts=True),
     "mlm": Serving(MaskFiller, _texts),
     "clm": Serving(Writer, _texts, batch_rows=_WRITER_ROWS),
-    "chat": Serving(Writer, _prompts, plain_columns=False, batch_rows=_WRITER_ROWS),
+    "chat": Serving(Writer, _prompts, converses=True, plain_columns=False, batch_rows=_WRITER_ROWS),
 }
 UNSERVED = Serving(Model, _texts_or_pairs, plain_columns=False)  # For a kind of head that `serving` does not know.
 

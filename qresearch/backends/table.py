@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TORCH', 'BACKENDS', 'QUANTIZERS', 'AUTO_VARIANT', 'AUTO_FALLBACK', 'FILE_FORMATS', 'imported', 'BackendEntry',
-           'register_backend', 'is_for_runtime', 'backend_of']
+           'register_backend', 'backend_of']
 
 # %% ../../nbs/api/backends/table.ipynb #ad2df855
 from collections.abc import Callable
@@ -14,9 +14,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ..config.errors import InputError
-from ..config.files import RUN_FOLDERS, weight_files
+from ..config.files import RUN_FOLDERS, is_for_runtime, weight_files
 from ..config.registry import Registry
-from ..serving.language import LanguageRunner
+from ..serving.model import Runner
 
 # %% ../../nbs/api/backends/table.ipynb #d21492df
 def imported(code: Any) -> Any:
@@ -38,7 +38,7 @@ class BackendEntry:
 TORCH = BackendEntry("torch", "qresearch.backends.pytorch:TorchBackend", ("bnb8", "nf4", "fp4"))
 _BUILT_IN = [
     TORCH,
-    BackendEntry("onnx", "qresearch.backends.onnx.backend:OnnxBackend", ("int8", "int4"), "model.onnx", LanguageRunner),
+    BackendEntry("onnx", "qresearch.backends.onnx.backend:OnnxBackend", ("int8", "int4"), "model.onnx", Runner),
     BackendEntry("gguf", "qresearch.backends.gguf.backend:GgufBackend", ("f16", "q8_0", "q4_0"), "model.gguf"),
 ]
 BACKENDS = Registry("backend", {entry.name: entry for entry in _BUILT_IN})
@@ -61,10 +61,6 @@ def register_backend(entry: BackendEntry, overwrite: bool = False) -> None:
     BACKENDS.register(entry.name, entry, backend, overwrite)
     for variant in entry.variants:
         QUANTIZERS.register(variant, backend.quantizer, backend, overwrite)
-
-
-def is_for_runtime(folder: Path) -> bool:
-    return any(file.suffix not in (".safetensors", ".bin") for file in weight_files(folder))
 
 
 def backend_of(folder: Path | None) -> BackendEntry:

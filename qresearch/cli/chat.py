@@ -22,6 +22,10 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 # %% ../../nbs/api/cli/chat.ipynb #ee9f6a6b
+def _show(text: str) -> None:
+    print(printable(text), end="", flush=True)
+
+
 def _next_line() -> str | None:
     with suppress(EOFError, KeyboardInterrupt):
         return input("> " if sys.stdin.isatty() else "")
@@ -37,22 +41,22 @@ def chat(
     **options: Any,
 ) -> None:
     "A turn that fails or is interrupted is forgotten, and the conversation goes on."
-    decoding = replace(
-        checked_decoding(options) or GREEDY, listener=lambda text: print(printable(text), end="", flush=True)
-    )
+    decoding = replace(checked_decoding(options) or GREEDY, listener=_show)
     predictor = load(run, variant, trust_remote_code, device)
-    if (objective := predictor.objective.about["objective"]) != "chat":
+    objective = predictor.about["objective"]
+    if not predictor.serving.converses:
         raise InputError(
             f"{run} is a model for {objective}, and chat needs one for conversations. Use qresearch predict."
         )
     turns = opening = [{"role": "system", "content": system}] if system else []
-    print("Type a message. /clear starts anew, and /exit or Ctrl-D ends.", file=sys.stderr)
+    print("Type a message. /clear starts over, and /exit or Ctrl-D ends.", file=sys.stderr)
     while (line := _next_line()) is not None and line.strip() != "/exit":
         if line.strip() == "/clear":
             turns = opening
         elif line.strip():
+            asked = [*turns, {"role": "user", "content": line}]
             try:
-                (reply,) = predictor.write([asked := [*turns, {"role": "user", "content": line}]], decoding)
+                (reply,) = predictor.write([asked], decoding)
                 turns = [*asked, {"role": "assistant", "content": reply["prediction"]}]
             except InputError as error:
                 print(f"qresearch: {error} /clear forgets the earlier turns.", file=sys.stderr)

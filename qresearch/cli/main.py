@@ -6,145 +6,33 @@
 __all__ = ['execute_report', 'main']
 
 # %% ../../nbs/api/cli/main.ipynb #2da1b36f
-import argparse
 import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
 from importlib.resources import files
 from typing import Any
 
 import qresearch
-from ..backends.decoding import DECODING
+from .flags import parse_command
 from ..config.errors import InputError
-from ..config.files import Result
-from ..config.parameters import PARAMETERS, check_names
 
 # %% ../../nbs/api/cli/main.ipynb #bcb2c932
-def execute_report(name: str, parameters: dict[str, Any]) -> None:
-    "Execute the notebook `name`. Only what its last cell prints goes to standard output."
+def execute_report(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    "Execute the notebook `name`, and return its variables. Only what its last cell prints goes to standard output."
     cells = json.loads((files("qresearch.notebooks") / f"{name}.ipynb").read_bytes())["cells"]
     variables: dict[str, Any] = {}
-    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+    for cell in cells:
+        if cell["cell_type"] != "code":
+            continue
         with nullcontext() if cell is cells[-1] else redirect_stdout(sys.stderr):
             exec(compile("".join(cell["source"]), f"<{name}.ipynb>", "exec"), variables)
         if "parameters" in cell["metadata"].get("tags", ()):
             variables |= parameters
-
-# %% ../../nbs/api/cli/main.ipynb #511bf631
-_OVERWRITE = {"overwrite": "Replace the study that is in the folder"}
-_POOL = {"workers": "Trainings at a time; default: one for each GPU", "backend": "local, or ray for a cluster"}
-_OWN_FLAGS = {
-    "train": {"overwrite": "Make the run anew, in a folder that holds a run"},
-    "sweep": _POOL | _OVERWRITE,
-    "search": {
-        "space": "Choices and ranges, such as 'lr=1e-5..1e-3:log; batch_size=16,32'",
-        "trials": "In all; default: 20",
-        "name": "The section of settings.ini for the winner",
-        **_POOL,
-        **_OVERWRITE,
-    },
-    "shrink": {
-        "max_drop": "The points that may be lost",
-        "max_bytes": "The most that the weight files may take",
-        "min_speedup": "Against the baseline, on the CPU",
-        "prefer": "size or speed: what wins within max_drop",
-        "minutes": "The time for the baseline and the search",
-        **_POOL,
-        "margin": "The allowance for noise, in standard errors; default: 1",
-        **_OVERWRITE,
-    },
-    "outliers": {
-        "factor": "An outlier has this many times the mean variance",
-        "rows": "Training rows to read",
-        "tasks": "Several tasks to train on, with commas between them",
-        **_OVERWRITE,
-    },
-}
-
-
-def _spellings(name: str) -> list[str]:
-    return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
-
-
-def _add_parameters(parser: argparse.ArgumentParser, own: dict[str, str]) -> None:
-    for name, meaning in own.items():
-        switch: dict[str, Any] = {"nargs": "?", "const": "true"} if name == "overwrite" else {}
-        parser.add_argument(*_spellings(name), metavar="X", help=meaning, **switch)
-    parser.add_argument("--config", help="A section of settings.ini")
-    for name, item in PARAMETERS.items():
-        shape: dict[str, Any] = {"nargs": "?", "const": "true"} if isinstance(item.default, bool) else {}
-        shape |= {"nargs": "*", "action": "extend"} if isinstance(item.default, tuple) else {}
-        parser.add_argument(*_spellings(name), metavar="X", help=item.metadata["meaning"].replace("%", "%%"), **shape)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="qresearch", description="How small and how fast can this model get on my task, and what does it cost?"
-    )
-    parser.add_argument("--version", action="version", version=qresearch.__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, purpose: str) -> argparse.ArgumentParser:
-        return commands.add_parser(
-            name, help=purpose, description=purpose, allow_abbrev=False, argument_default=argparse.SUPPRESS
-        )
-
-    for name, purpose in {
-        "train": "Fine-tune, prune, quantize and measure",
-        "sweep": "Make a run for each combination of the values that are listed with commas",
-        "search": "Search for hyperparameters, and save the best as a named config",
-        "shrink": "Find the smallest good model for a budget",
-    }.items():
-        _add_parameters(command(name, f"{purpose}; print the report's path"), _OWN_FLAGS[name])
-    compare = command("compare", "Compare finished runs; print the report's path")
-    compare.add_argument("paths", nargs="+", metavar="run", help="The runs' folders, or a folder of runs")
-    compare.add_argument("--out", help="The folder for the tables and the report")
-    predict = command("predict", "Add a run's predictions to the rows of a file")
-    predict.add_argument("run", help="The folder of a run or an exported model, or of a shrink study")
-    predict.add_argument("file", help="The rows to label; - for standard input")
-    predict.add_argument("--out", help="The file to write, in the format of its ending; default: standard output")
-    predict.add_argument("--format", choices=("csv", "tsv", "json", "jsonl"), help="Of standard output; default: csv")
-    predict.add_argument(
-        *_spellings("top_k"), metavar="K", help="Add the K likeliest classes, with their probabilities"
-    )
-    predict.add_argument("--encoding", help="The file's encoding, such as cp1250")
-    predict.add_argument("--sheet", help=PARAMETERS["sheet"].metadata["meaning"])
-    predict.add_argument("--text", help=PARAMETERS["text"].metadata["meaning"])
-    predict.add_argument(*_spellings("text_pair"), help=PARAMETERS["text_pair"].metadata["meaning"])
-    predict.add_argument("--kind", help="For an embedder: query, the default, or document")
-    predict.add_argument("--overwrite", action="store_true", help="Replace the file that --out names")
-    chat = command("chat", "Talk with a chat run in the terminal")
-    chat.add_argument("run", help="The run's folder")
-    chat.add_argument("--system", help="A system prompt")
-    for each in (predict, chat):
-        each.add_argument("--variant", help="Default: sparse if there is one, else dense")
-        trust = PARAMETERS["trust_remote_code"].metadata["meaning"]
-        each.add_argument(*_spellings("trust_remote_code"), action="store_true", help=trust)
-        each.add_argument("--device", help=PARAMETERS["device"].metadata["meaning"])
-        for name, (_, meaning) in DECODING.items():
-            each.add_argument(
-                *_spellings(name), metavar="X", help=meaning, action="append" if name == "stop" else "store"
-            )
-    export = command("export", "Write a variant as a folder that can be moved, or as C or GGUF; print its path")
-    export.add_argument("path", metavar="run", help="The folder of a run, or of a shrink study for its winner")
-    export.add_argument("out", nargs="?", help="The new folder, or a file such as model.c or model.gguf")
-    export.add_argument("--out", help="The same, as a flag")
-    export.add_argument("--variant", help="Default: sparse if there is one, else dense. For GGUF: f16, q8_0 or q4_0")
-    export.add_argument("--overwrite", action="store_true", help="Replace an earlier export")
-    outliers = command(
-        "outliers", "Find the outlier dimensions of finished runs, or of new ones; print the report's path"
-    )
-    outliers.add_argument("run", nargs="*", help="The runs' folders; without any, the other flags say what to train")
-    _add_parameters(outliers, _OWN_FLAGS["outliers"])
-    command("runs", "List the runs in a folder").add_argument("folder", nargs="?", help="Default: that of settings.ini")
-    command("tasks", "List the named tasks, and where each would be read from").add_argument(
-        "--data", help=PARAMETERS["data"].metadata["meaning"]
-    )
-    return parser
+    return variables
 
 # %% ../../nbs/api/cli/main.ipynb #4c227123
 def _joined(flags: dict[str, Any]) -> dict[str, Any]:
@@ -152,7 +40,10 @@ def _joined(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _outliers(run: Sequence[str] = (), **flags: Any) -> None:
-    execute_report("outliers", _joined(flags) | ({"run": list(run)} if run else {}))
+    parameters = _joined(flags)
+    if run:
+        parameters["run"] = list(run)
+    execute_report("outliers", parameters)
 
 
 def _notebook(command: str, /, **flags: Any) -> None:
@@ -194,28 +85,31 @@ def _runs(folder: str | None = None) -> None:
 
 
 def _tasks(data: str | None = None) -> None:
-    from qresearch.data.sources import locate_tasks
+    from qresearch.data.lookup import locate_tasks
 
     for name, place in locate_tasks(data).items():
         print(f"{name:<13} {place}")
 
 
-_COMMANDS: Result = {"outliers": _outliers, "compare": _compare, "predict": _predict, "export": _export}
-_COMMANDS |= {"tasks": _tasks, "runs": _runs, "chat": _chat}
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "train": partial(_notebook, "train"),
+    "sweep": partial(_notebook, "sweep"),
+    "search": partial(_notebook, "search"),
+    "shrink": partial(_notebook, "shrink"),
+    "outliers": _outliers,
+    "predict": _predict,
+    "export": _export,
+    "chat": _chat,
+    "compare": _compare,
+    "runs": _runs,
+    "tasks": _tasks,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    parsed, unknown = parser.parse_known_args(arguments)
-    flags = vars(parsed)
-    command = flags.pop("command")
     try:
-        if unknown and command in _OWN_FLAGS and unknown[0].startswith("-"):
-            name = unknown[0].lstrip("-").split("=")[0].replace("-", "_")
-            check_names([name], [*PARAMETERS, "config", *_OWN_FLAGS[command]])
-        if unknown:
-            raise InputError(f"Cannot use {' '.join(unknown)!r}. See `qresearch {command} --help`.")
-        _COMMANDS.get(command, partial(_notebook, command))(**flags)
+        command, flags = parse_command(sys.argv[1:] if arguments is None else arguments)
+        _COMMANDS[command](**flags)
     except InputError as error:
         print(f"qresearch: {error}", file=sys.stderr)
         return 2

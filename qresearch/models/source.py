@@ -27,10 +27,9 @@ from ..config.checksums import check_intact
 from ..config.errors import InputError, cause
 from qresearch.config.files import (
     DESCRIPTION,
-    GGUF,
     content_hash,
     digest,
-    holds_graph,
+    is_for_runtime,
     read_json,
     read_stored,
     variant_folder,
@@ -162,18 +161,9 @@ class Source:
         return Path(self.location) if self.revision != BUILT_IN and os.path.isdir(self.location) else None
 
     @property
-    def is_graph(self) -> bool:
-        "Whether its weights are an ONNX graph."
-        return self.folder is not None and holds_graph(self.folder)
-
-    @property
-    def is_gguf(self) -> bool:
-        return self.folder is not None and weight_files(self.folder) == [self.folder / GGUF]
-
-    @property
     def only_predicts(self) -> bool:
         "Whether its weights are for another runtime than torch."
-        return self.is_graph or self.is_gguf
+        return self.folder is not None and is_for_runtime(self.folder)
 
     @property
     def is_quantized(self) -> bool:

@@ -69,7 +69,7 @@ def check_float_graph(
     beside.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside.parent) as scratch:
         folder = Path(scratch, "float")
-        save_onnx(folder, model, {}, tokenizer, objective.about)
+        save_onnx(folder, model, {}, tokenizer, dict(objective.about))
         network = graph_network(Runner(folder / GRAPH, usable_threads()), head_of(model))
     for index in range(len(probe)):  # One at a time, since padding changes some stock models' answers.
         row = probe.select(np.array([index]))

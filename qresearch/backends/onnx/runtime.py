@@ -15,7 +15,7 @@ import torch
 from ...config.errors import InputError, cause
 from ...models.heads import Head
 from ...models.tokens import MODEL_FIELDS, Tokens
-from ...serving.language import Reply, token_logits, write_replies
+from ...serving.language import Reply
 from ...serving.model import Runner, start_session
 from ...serving.spans import RULED_OUT
 
@@ -76,16 +76,16 @@ class GraphLanguageModel(GraphClassifier):
             batch = tokens.batch(np.array([row]))
             wanted = (batch["targets"] >= 0).nonzero()[:, 0]
             if len(wanted):
-                logits = torch.from_numpy(token_logits(self.runner, batch["input_ids"].numpy(), wanted.numpy())[0])
+                logits = torch.from_numpy(self.runner.token_logits(batch["input_ids"].numpy(), wanted.numpy())[0])
                 loss = torch.nn.functional.cross_entropy(logits, batch["targets"][wanted], reduction="sum")
                 losses[row] = loss, len(wanted)
         return losses
 
     def likeliest(self, ids: list[int], positions: list[int]) -> list[int]:
-        return token_logits(self.runner, ids, positions)[0].argmax(1).tolist()
+        return self.runner.likeliest(ids, positions)
 
     def write(self, replies: list[Reply]) -> None:
-        write_replies(self.runner, replies)
+        self.runner.write(replies)
 
 
 def graph_network(runner: Runner, head: Head) -> GraphClassifier:
