@@ -35,6 +35,10 @@ def test_two_processes_under_torchrun_give_the_weights_of_one(quick, toys):
         "gradual": shared | {"max_steps": 13, "method": "lora", "lora_dropout": 0, "sparsity": 0.5, "baseline": False},
     }
     runs["gradual"] |= {"prune_every": 100}
+    # Long texts in windows, and pairs with a loss term that has parameters of its own.
+    pd.read_csv(quick["task"]).assign(text_pair="was good").to_csv("pairs.csv", index=False)
+    runs["windows"] = shared | {"max_steps": 3, "max_length": 8, "lazy_embeddings": True}
+    runs["probe"] = shared | {"max_steps": 3, "task": "pairs.csv", "overlap_loss": 1, "gradient_checkpointing": True}
     launch = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     script = Path(__file__).with_name("under_torchrun.py")
     command = [sys.executable, "-m", "torch.distributed.run", *launch, script, json.dumps(runs)]
@@ -57,7 +61,7 @@ def test_two_processes_under_torchrun_give_the_weights_of_one(quick, toys):
         )
         torch.testing.assert_close(*weights, rtol=0, atol=2e-4)
         assert torch.equal(zeros(one), zeros(two))
-    assert two.result["training"]["resumed_from_step"] == 11
+    assert qr.open_run("ranks/gradual").result["training"]["resumed_from_step"] == 11
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,7 @@ def noisy(tmp_path_factory):
 @pytest.mark.slow
 def test_an_embedder_starts_fitted_and_a_ruinous_rate_cannot_spoil_it(quick, embedder, method):
     run = qr.run(**quick | {"model": embedder, "method": method, "lr": 1, "epochs": 1})
-    assert "taught the mean" in start_of(run)["start"] and run.result["training"]["best_step"] == 0
+    assert "[CLS] pooling" in start_of(run)["start"] and run.result["training"]["best_step"] == 0
     assert all(found["metrics"]["accuracy"] >= 0.9 for found in run.result["variants"].values())
     np.testing.assert_allclose(stock_logits(run.path / "dense", TEXTS), qr.load(run).outputs(TEXTS), atol=1e-3)
     assert "the start was kept" in page(run)

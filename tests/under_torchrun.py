@@ -7,6 +7,8 @@ import sys
 import torch
 
 import qresearch as qr
+from qresearch.models import networks
+from qresearch.training import trainer
 from qresearch.training.plugin import Pruner
 
 RANK, writes, masks = os.environ["RANK"], [], []
@@ -24,6 +26,8 @@ def interrupt(self, args, state, control, **_):
 
 
 sys.addaudithook(noting_writes)
+networks._WINDOW_TOKENS = 8  # So that a backward pass reaches each parameter several times.
+trainer.part_size = lambda config: 30  # So that the processes differ in their counts of micro-batches.
 Pruner.on_train_end = lambda self, *_, **__: masks.append(self.masks)
 Pruner.on_step_begin = interrupt
 for name, parameters in json.loads(sys.argv[1]).items():

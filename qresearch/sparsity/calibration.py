@@ -48,11 +48,13 @@ class _Recorded(Exception):
 
 
 def _recorded_calls(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, list[tuple[tuple, dict[str, Any]]]]:
+    "The states that enter the first block, and the other arguments of each block."
     calls: list[tuple[tuple, dict[str, Any]]] = []
     first: list[Tensor] = []
 
     def record(block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        first.extend(args[: not calls])
+        if not calls:
+            first.append(args[0])
         calls.append((args[1:], kwargs))
         if len(calls) == len(blocks(model)):
             raise _Recorded
@@ -69,21 +71,24 @@ def layer_hessians(model: nn.Module, tokens: Tokens) -> Iterator[tuple[str, nn.M
     "Each prunable layer's name, the layer, and the Hessian of its inputs. Change a layer before asking for the next."
     if not blocks(model.eval()):
         return
-    batches, architecture = list(tokens.batches(next(model.parameters()).device)), architecture_of(model)
-    if two_stacks := unwrap(model).config.is_encoder_decoder:
+    batches = list(tokens.batches(next(model.parameters()).device))
+    architecture = architecture_of(model)
+    two_stacks = unwrap(model).config.is_encoder_decoder
+    if two_stacks:
         batches = [batch | {"decoder_input_ids": batch["input_ids"]} for batch in batches]
     shared = two_stacks or bool(architecture and architecture.shares_blocks)
     recorded = [] if shared else [_recorded_calls(model, batch) for batch in batches]
-    states, calls = [state for state, _ in recorded], [found for _, found in recorded]
+    states = [state for state, _ in recorded]
 
     def advance(index: int) -> list[Any]:
         if shared:
             return [unwrap(model).base_model(**batch)[0] for batch in batches]
-        outputs = [
-            blocks(model)[index](state, *call[index][0], **call[index][1])
-            for state, call in zip(states, calls, strict=True)
-        ]
-        return [output[0] if isinstance(output, tuple) else output for output in outputs]
+        outputs = []
+        for state, (_, calls) in zip(states, recorded, strict=True):
+            args, kwargs = calls[index]
+            output = blocks(model)[index](state, *args, **kwargs)
+            outputs.append(output[0] if isinstance(output, tuple) else output)
+        return outputs
 
     for index, layers in enumerate(prunable_groups(model)):
         with ExitStack() as stack:
@@ -100,9 +105,9 @@ Calibration = Callable[[int], Examples]  # Gives at most so many rows.
 
 
 def plain_examples(tokenizer: PreTrainedTokenizerBase, texts: list, max_length: int) -> Examples:
-    found = tokenize(tokenizer, texts, max_length)
-    fields = found.fields | {"allowed": np.ones_like(found.fields["input_ids"])}
-    return token_examples(NextTokens(fields, found.lengths, found.truncated))
+    tokens = tokenize(tokenizer, texts, max_length)
+    fields = tokens.fields | {"allowed": np.ones_like(tokens.fields["input_ids"])}
+    return token_examples(NextTokens(fields, tokens.lengths, tokens.truncated))
 
 
 def as_task(calibration: Any) -> Task | None:
@@ -116,14 +121,17 @@ def calibration_from(
 ) -> Calibration:
     "`given` is a `Task` or a list of inputs. Of a task for another head than the model's, only the texts are read."
     if isinstance(given, Task):
-        if (train := assign_splits(given).train) is None:
+        train = assign_splits(given).train
+        if train is None:
             raise InputError(f"{given.source} has no train split to calibrate on. Add one, or give a list of inputs.")
         if source.has_head and OBJECTIVES[given.objective].head == source.head:
-            fitting = objective_on(given, objective, source, tokenizer)
-            return lambda most: fitting.encode(tokenizer, sample_rows(train, most, seed), training=True)
+            task_objective = objective_on(given, objective, source, tokenizer)
+            return lambda most: task_objective.encode(tokenizer, sample_rows(train, most, seed), training=True)
         texts = [" ".join(row) for row in texts_of(sample_rows(train, 10_000, seed))]
-    elif not (texts := objective.texts(tokenizer, given)):
-        raise InputError("calibration is empty. Give a task, or a list of inputs.")
+    else:
+        texts = objective.texts(tokenizer, given)
+        if not texts:
+            raise InputError("calibration is empty. Give a task, or a list of inputs.")
     order = np.random.default_rng(seed).permutation(len(texts))
     return lambda most: plain_examples(tokenizer, [texts[row] for row in order[:most]], objective.about["max_length"])
 

@@ -27,6 +27,13 @@ from .schedules import Schedule
 from .table import PRUNINGS, asked_of, check_reachable, follows_recipe, require_target, target_of
 
 # %% ../../nbs/api/sparsity/callback.ipynb #9e8b866b
+_LONGEST_INTERVAL = 100  # Steps between two changes of the masks.
+
+
+def _has_adapter(model: nn.Module) -> bool:
+    return model is not unwrap(model)
+
+
 def _masks_file(args: Any, state: Any) -> Path:
     return Path(args.output_dir, f"checkpoint-{state.global_step}", "masks.safetensors")
 
@@ -47,60 +54,82 @@ class SparsityCallback(TrainerCallback):
         prune_every: int | None = None,
         seed: int | None = None,
     ) -> None:
-        self._values: Result = {"sparsity": sparsity, "pruning": method, "pattern": pattern}
-        self._values |= {"prune_embeddings": prune_embeddings}
-        self._values |= {"prune_start": prune_start, "prune_end": prune_end, "prune_every": prune_every}
-        asked, self._seed, self._inherited = PruningParameters(**self._values), seed, Masks()
+        self._values: Result = {
+            "sparsity": sparsity,
+            "pruning": method,
+            "pattern": pattern,
+            "prune_embeddings": prune_embeddings,
+            "prune_start": prune_start,
+            "prune_end": prune_end,
+            "prune_every": prune_every,
+        }
+        asked = PruningParameters(**self._values)
         require_target(sparsity, asked.pattern)
         if asked.pattern == "structured" or not PRUNINGS[asked.pruning or "gradual"].schedule or follows_recipe(asked):
             raise InputError(
-                "SparsityCallback prunes in training, by gradual, obd, static or rigl. For the recipe use qr.run, and "
-                "for the rest use qr.prune."
+                "SparsityCallback prunes in training, by gradual, obd, static or rigl. For the sparse recipe use "
+                "qr.run, and for the rest use qr.prune."
             )
-        self.masks, self.sparsity = Masks(), 0.0
+        self._seed = seed
+        self._inherited: Masks = {}
+        self.masks: Masks = {}
+        self.sparsity = 0.0
 
     def attach(self, model: nn.Module, config: PruningParameters, steps: int, inherited: Masks, seed: int) -> None:
         "Begin to prune as the resolved `config` says; without a schedule, only to keep the `inherited` zeros."
-        kind = (config.pruning and PRUNINGS[config.pruning].schedule) or Schedule
-        first, last = int(config.prune_start * steps), max(1, int(config.prune_end * steps))
-        every = config.prune_every or max(1, min(100, (last - first) // kind.changes))
-        self.schedule = kind(model, inherited, target_of(config), first, last, every, seed)
+        schedule = Schedule
+        if config.pruning:
+            schedule = PRUNINGS[config.pruning].schedule or Schedule
+        first = int(config.prune_start * steps)
+        last = max(1, int(config.prune_end * steps))
+        every = config.prune_every or max(1, min(_LONGEST_INTERVAL, (last - first) // schedule.changes))
+        self.schedule = schedule(model, inherited, target_of(config), first, last, every, seed)
 
     def hold(self, masks: Masks) -> None:
-        self.masks, self.sparsity = masks, sparsity_of(masks)
+        self.masks = masks
+        self.sparsity = sparsity_of(masks)
         apply_masks(self.schedule.model, masks)
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
         self._inherited = inherited_masks(bare_model(model))  # Before any checkpoint is loaded.
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
-        model, resumed = bare_model(model), state.global_step > 0
-        asked = asked_of(model, "full" if model is unwrap(model) else "lora", **self._values)
+        model = bare_model(model)
+        asked = asked_of(model, "lora" if _has_adapter(model) else "full", **self._values)
         zeros = inherited_masks(model)
         if asked.pruning:
             check_reachable(model, target_of(asked), zeros)
-        inherited = {name: kept.to(zeros[name].device) for name, kept in self._inherited.items() if name in zeros}
         seed = args.seed if self._seed is None else self._seed
-        self.attach(model, asked, state.max_steps, inherited if resumed else zeros, seed)
-        if not resumed:
-            return self.hold(self.schedule.start())
+        if state.global_step == 0:
+            self.attach(model, asked, state.max_steps, zeros, seed)
+            self.hold(self.schedule.start())
+        else:
+            inherited = {name: kept.to(zeros[name].device) for name, kept in self._inherited.items() if name in zeros}
+            self.attach(model, asked, state.max_steps, inherited, seed)
+            self.hold(zeros | self._resumed_masks(_masks_file(args, state)))
+
+    def _resumed_masks(self, file: Path) -> Masks:
+        model = self.schedule.model
         weights = {name: applied_weight(layer) for name, layer in self.schedule.target.layers(model).items()}
-        if model is unwrap(model):
-            return self.hold(zeros | {name: weight != 0 for name, weight in weights.items()})
-        if not (file := _masks_file(args, state)).is_file():
+        if not _has_adapter(model):
+            return {name: weight != 0 for name, weight in weights.items()}
+        if not file.is_file():
             raise InputError(f"An adapter's checkpoint needs its masks, in {file}. Resume with the same output_dir.")
         stored = load_file(file)
-        self.hold(zeros | {name: unpack_bits(stored[name], it.shape).to(it.device) for name, it in weights.items()})
+        return {name: unpack_bits(stored[name], weight.shape).to(weight.device) for name, weight in weights.items()}
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.should_save and self.schedule.model is not unwrap(self.schedule.model):
+        if args.should_save and _has_adapter(self.schedule.model):
             layers = self.schedule.target.layers(self.schedule.model)
             kept = {name: self.masks.get(name, applied_weight(layer) != 0) for name, layer in layers.items()}
             save_file({name: pack_bits(mask) for name, mask in kept.items()}, _masks_file(args, state))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if (masks := self.schedule.update(self.masks, step := state.global_step + 1)) is not self.masks:
-            self.masks, self.sparsity = masks, sparsity_of(masks)
+        step = state.global_step + 1
+        masks = self.schedule.update(self.masks, step)
+        if masks is not self.masks:
+            self.masks = masks
+            self.sparsity = sparsity_of(masks)
         if self.schedule.reached(step) and not self.schedule.reached(step - 1):
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 

@@ -58,7 +58,7 @@ def needed_sparsity(
     if removed < 0:
         raise InputError(f"keep_parameters is {keep_parameters:,}, but the model has only {total:,}. Ask for fewer.")
     if removed >= open_to_pruning:
-        advice = "Ask for less" + ("." if embeddings else ", or give prune_embeddings=True.")
+        advice = "Ask for less." if embeddings else "Ask for less, or give prune_embeddings=True."
         fixed = total - open_to_pruning
         raise InputError(
             f"The target cannot be met: {fixed:,} of the model's {total:,} parameters ({fixed / total:.1%}) are never "
@@ -78,7 +78,6 @@ def sparsity_for(
         model_sparsity=model_sparsity, keep_parameters=keep_parameters, prune_embeddings=prune_embeddings
     )
     with quiet():
-        skeleton = named_model(
-            os.fspath(model or config.model or DEFAULT_MODEL), config.dimensions, config.trust_remote_code
-        ).skeleton()
+        name = os.fspath(model or config.model or DEFAULT_MODEL)
+        skeleton = named_model(name, config.dimensions, config.trust_remote_code).skeleton()
     return needed_sparsity(skeleton, config.model_sparsity, config.keep_parameters, config.prune_embeddings)

@@ -28,11 +28,14 @@ def keep_overall(scores: dict[str, Tensor], sparsity: float) -> Masks:
     "Drop the share `sparsity` with the lowest scores, wherever they are."
     flat = torch.cat([score.flatten().float().cpu() for score in scores.values()]).numpy()
     kept = flat >= 0
-    if (count := round(sparsity * len(flat))) > (gone := len(flat) - np.count_nonzero(kept)):
-        # Among millions of equal scores, NumPy's AVX-512 selection is many times slower.
-        threshold = np.partition(np.compress(kept, flat), count - gone - 1)[count - gone - 1]
+    count = round(sparsity * len(flat))
+    still_to_drop = count - (len(flat) - np.count_nonzero(kept))
+    if still_to_drop > 0:
+        # Without the pruned ones: among millions of equal scores, NumPy's AVX-512 selection is many times slower.
+        threshold = np.partition(np.compress(kept, flat), still_to_drop - 1)[still_to_drop - 1]
         kept = flat >= threshold
-        kept[np.flatnonzero(flat == threshold)[: count - np.count_nonzero(~kept)]] = False
+        ties = np.flatnonzero(flat == threshold)
+        kept[ties[: count - np.count_nonzero(~kept)]] = False
     parts = torch.from_numpy(kept).split([score.numel() for score in scores.values()])
     return {
         name: part.view(score.shape).to(score.device, copy=True)
@@ -43,7 +46,8 @@ def keep_overall(scores: dict[str, Tensor], sparsity: float) -> Masks:
 def keep_in_rows(scores: Tensor, sparsity: float, nm: tuple[int, int] | None = None) -> Tensor:
     "Drop the lowest scores of each output unit, or with `nm` of each group of m inputs."
     groups = scores.reshape(-1, nm[1]) if nm else scores
-    best = groups.topk(nm[0] if nm else round((1 - sparsity) * scores.shape[1]), sorted=False).indices
+    count = nm[0] if nm else round((1 - sparsity) * scores.shape[1])
+    best = groups.topk(count, sorted=False).indices
     kept = torch.zeros_like(groups, dtype=torch.bool).scatter_(1, best, True)
     return kept.reshape(scores.shape) & (scores >= 0)
 
@@ -54,7 +58,8 @@ def excluding(scores: Tensor, kept: Tensor | None) -> Tensor:
 
 # %% ../../nbs/api/sparsity/masks.ipynb #f4f14248
 def _prunable_blocks(model: nn.Module) -> list[nn.Module]:
-    if not isinstance(inner := unwrap(model), PreTrainedModel):
+    inner = unwrap(model)
+    if not isinstance(inner, PreTrainedModel):
         return list(linear_layers(inner).values())
     if inner.config.is_encoder_decoder:
         stacks = (child for part in (inner.get_encoder(), inner.get_decoder()) for child in part.children())
@@ -64,13 +69,15 @@ def _prunable_blocks(model: nn.Module) -> list[nn.Module]:
 
 def prunable_groups(model: nn.Module, embeddings: bool = False) -> list[dict[str, nn.Module]]:
     "The layers of each block by name, and then the word embeddings as a group of their own."
-    inner, names = unwrap(model), {layer: name for name, layer in linear_layers(model).items()}
+    names = {layer: name for name, layer in linear_layers(model).items()}
     groups = [{names[layer]: layer for layer in block.modules() if layer in names} for block in _prunable_blocks(model)]
     if not embeddings:
         return groups
+    inner = unwrap(model)
     tables = [layer for layer in inner.modules() if isinstance(layer, nn.Embedding)]
     with suppress(AttributeError, NotImplementedError):
-        tables = [table for table in [inner.get_input_embeddings()] if hasattr(table, "weight")]
+        words = inner.get_input_embeddings()
+        tables = [words] if hasattr(words, "weight") else []
     return [*groups, {name: layer for name, layer in inner.named_modules() if layer in tables}]
 
 
@@ -83,13 +90,17 @@ def apply_masks(model: nn.Module, masks: Masks) -> None:
         hold_zeros(unwrap(model).get_submodule(name), kept)
 
 # %% ../../nbs/api/sparsity/masks.ipynb #37a803de
+_PRUNED_BLOCKS, _PRUNED_TABLE = 0.01, 0.05  # The shares of zeros from which they count as pruned.
+
+
 def inherited_masks(model: nn.Module) -> Masks:
     "The masks of the zeros that `model` came with; none if it is dense."
-    *body, table = prunable_groups(model, embeddings=True)
+    table = prunable_groups(model, embeddings=True)[-1]
     masks: Masks = {}
-    for layers, least in (({name: layer for group in body for name, layer in group.items()}, 0.01), (table, 0.05)):
-        found = {name: applied_weight(layer) != 0 for name, layer in layers.items()}
-        masks |= found if sparsity_of(found) >= least else {}
+    for layers, threshold in ((prunable(model), _PRUNED_BLOCKS), (table, _PRUNED_TABLE)):
+        nonzero = {name: applied_weight(layer) != 0 for name, layer in layers.items()}
+        if sparsity_of(nonzero) >= threshold:
+            masks |= nonzero
     return masks
 
 
@@ -102,12 +113,12 @@ def parse_pattern(pattern: str) -> tuple[int, int] | None:
     "n and m, for an n:m pattern."
     if pattern in ("unstructured", "structured"):
         return None
-    found = re.fullmatch(r"(\d+):(\d+)", pattern)
-    if not found or not 0 < int(found[1]) < int(found[2]):
+    match = re.fullmatch(r"(\d+):(\d+)", pattern)
+    if not match or not 0 < int(match[1]) < int(match[2]):
         raise InputError(
             f"pattern must be 'unstructured', 'structured', or n:m with 0 < n < m (such as '2:4'), but is {pattern!r}."
         )
-    return int(found[1]), int(found[2])
+    return int(match[1]), int(match[2])
 
 
 @dataclass(frozen=True)
@@ -120,13 +131,14 @@ class Target:
 
     def scopes(self, model: nn.Module) -> list[tuple[dict[str, nn.Module], float]]:
         "The sets of layers whose weights compete with one another, each with its sparsity."
-        groups = prunable_groups(model, self.embeddings)
-        body, table = (groups[:-1], groups[-1:]) if self.embeddings else (groups, [])
         if isinstance(self.sparsity, tuple):
-            scopes = list(zip(body, self.sparsity, strict=True))
+            scopes = list(zip(prunable_groups(model), self.sparsity, strict=True))
         else:
-            scopes = [({name: layer for group in body for name, layer in group.items()}, self.sparsity)]
-        return scopes + [(group, float(np.mean(self.sparsity))) for group in table if group]
+            scopes = [(prunable(model), self.sparsity)]
+        table = prunable_groups(model, embeddings=True)[-1] if self.embeddings else {}
+        if table:
+            scopes.append((table, float(np.mean(self.sparsity))))
+        return scopes
 
     def layers(self, model: nn.Module) -> dict[str, nn.Module]:
         "All that are to be pruned, by name."

@@ -35,13 +35,15 @@ def inverse_factor(hessian: Tensor, damping: float = 0.01) -> Tensor:
     return torch.linalg.solve_triangular(reversed_factor, torch.eye(len(damped)).to(damped), upper=True).float()
 
 # %% ../../nbs/api/sparsity/oneshot.ipynb #caae6c67
+_STRETCH = 128
 Rule = Callable[[Tensor, slice], Callable[[Tensor, int], Tensor]]
 
 
 @torch.no_grad()
 def solve(weight: Tensor, factor: Tensor, rule: Rule, group: int) -> Tensor:
     "`weight`, `[outputs, inputs]`, with every column settled by `rule`."
-    columns, stretch = weight.t().float().clone(memory_format=torch.contiguous_format), group * max(1, 128 // group)
+    columns = weight.t().float().clone(memory_format=torch.contiguous_format)
+    stretch = group * max(1, _STRETCH // group)
     for start in range(0, len(columns), stretch):
         end = min(start + stretch, len(columns))
         errors = torch.empty_like(columns[start:end])
@@ -73,27 +75,26 @@ def sparsegpt(
         mask = keep_in_rows(cost, sparsity, nm) if nm else keep_overall({"": cost}, sparsity)[""]
         return lambda column, offset: column * mask[:, offset]
 
-    return solve(weight, factor, rule, group=nm[1] if nm else 128)
+    return solve(weight, factor, rule, group=nm[1] if nm else _STRETCH)
 
 # %% ../../nbs/api/sparsity/oneshot.ipynb #a3a38d30
 def prune_magnitude(model: nn.Module, target: Target, calibration: Tokens | None = None) -> None:
     apply_masks(model, magnitude_masks(model, target, inherited_masks(model)))
 
 # %% ../../nbs/api/sparsity/oneshot.ipynb #3616cbeb
-def _prepare(model: nn.Module, target: Target) -> Masks:
-    inherited = inherited_masks(model)
+def _prune_embeddings(model: nn.Module, target: Target, inherited: Masks) -> None:
     if target.embeddings:
         body = prunable(model)
-        apply_masks(
-            model, {name: kept for name, kept in magnitude_masks(model, target, inherited).items() if name not in body}
-        )
-    return inherited
+        masks = magnitude_masks(model, target, inherited)
+        apply_masks(model, {name: kept for name, kept in masks.items() if name not in body})
 
 
 @torch.no_grad()
 def prune_wanda(model: nn.Module, target: Target, calibration: Tokens | None) -> None:
     assert calibration is not None
-    inherited, shares = _prepare(model, target), target.by_layer(model)
+    inherited = inherited_masks(model)
+    _prune_embeddings(model, target, inherited)
+    shares = target.by_layer(model)
     for name, layer, hessian in layer_hessians(model, calibration):
         scores = excluding(matrix(layer).abs() * hessian.diagonal().sqrt(), inherited.get(name))
         apply_masks(model, {name: keep_in_rows(scores, shares[name], target.nm)})
@@ -102,6 +103,8 @@ def prune_wanda(model: nn.Module, target: Target, calibration: Tokens | None) ->
 @torch.no_grad()
 def prune_sparsegpt(model: nn.Module, target: Target, calibration: Tokens | None) -> None:
     assert calibration is not None
-    inherited, shares = _prepare(model, target), target.by_layer(model)
+    inherited = inherited_masks(model)
+    _prune_embeddings(model, target, inherited)
+    shares = target.by_layer(model)
     for name, layer, hessian in layer_hessians(model, calibration):
         matrix(layer).copy_(sparsegpt(matrix(layer), hessian, shares[name], target.nm, inherited.get(name)))

@@ -30,20 +30,30 @@ from .structured import remove_structures, target_shape
 from .table import PRUNINGS, asked_of, check_reachable, needs_calibration, target_of
 
 # %% ../../nbs/api/sparsity/pruning.ipynb #8fe030bd
-def _apply_scores(model: nn.Module, target: Target, scores: Any, name: str) -> None:
-    for layer, found in target.layers(model).items():
-        given, shape = scores.get(layer) if isinstance(scores, Mapping) else None, applied_weight(found).shape
-        if not isinstance(given, Tensor) or given.shape != shape or given.isnan().any():
+_TOLERANCE = 0.05  # A method that misses its sparsity by more gets a warning.
+
+
+def _checked_scores(returned: Any, layers: dict[str, nn.Module], method: str) -> dict[str, Tensor]:
+    scores = {}
+    for name, layer in layers.items():
+        score = returned.get(name) if isinstance(returned, Mapping) else None
+        weight = applied_weight(layer)
+        if not isinstance(score, Tensor) or score.shape != weight.shape or score.isnan().any():
             raise InputError(
-                f"The pruning method {name!r} must return nothing, or a dict with a tensor without NaN for each of "
-                f"target.layers(model); {layer!r} needs one of the shape {list(shape)}."
+                f"The pruning method {method!r} must return nothing, or a dict with a tensor without NaN for each of "
+                f"target.layers(model); {name!r} needs one of the shape {list(weight.shape)}."
             )
-    given = {layer: scores[layer].detach().to(found.weight.device) for layer, found in target.layers(model).items()}
-    if any((score < 0).any() for score in given.values()):
-        order = torch.cat([score.flatten().cpu() for score in given.values()]).unique()
-        given = {layer: torch.searchsorted(order.to(it.device), it.contiguous()) for layer, it in given.items()}
-    given = {layer: score.float() for layer, score in given.items()}
-    apply_masks(model, magnitude_masks(model, target, inherited_masks(model), given=given))
+        scores[name] = score.detach().to(weight.device)
+    return scores
+
+
+def _apply_scores(model: nn.Module, target: Target, scores: dict[str, Tensor]) -> None:
+    if any((score < 0).any() for score in scores.values()):
+        values = torch.cat([score.flatten().cpu() for score in scores.values()]).unique()
+        for name, score in scores.items():
+            scores[name] = torch.searchsorted(values.to(score.device), score.contiguous())
+    scores = {name: score.float() for name, score in scores.items()}
+    apply_masks(model, magnitude_masks(model, target, inherited_masks(model), given=scores))
 
 
 def prune_model(
@@ -54,7 +64,7 @@ def prune_model(
     objective: Objective | None = None,
 ) -> dict[str, Any] | None:
     "Prune as the resolved `config` says. Structured pruning needs the `objective`, and returns what it kept."
-    rows, target = calibration(config.calibration_rows) if calibration else None, target_of(config)
+    rows = calibration(config.calibration_rows) if calibration else None
     if config.pattern == "structured":
         assert rows and objective and isinstance(config.sparsity, float)
         shape = target_shape(model, config.sparsity, config.structures)
@@ -63,14 +73,18 @@ def prune_model(
             return objective.loss(outputs[:, objective.order], targets)
 
         return remove_structures(model, shape, rows.tokens, torch.from_numpy(rows.targets), loss, objective.network)
-    assert config.pruning and (method := PRUNINGS[config.pruning].after)
+    assert config.pruning
+    method = PRUNINGS[config.pruning].after
+    assert method
+    target = target_of(config)
     say(f"Pruning by {config.pruning}")
     with evaluating(model):
         scores = call_own(method, seed, model, target, calibration=rows.tokens if rows else None)
     if scores is not None and scores is not model:
-        _apply_scores(model, target, scores, config.pruning)
+        _apply_scores(model, target, _checked_scores(scores, target.layers(model), config.pruning))
     wanted = float(np.mean(config.sparsity))
-    if abs((reached := count_weights(model, target.embeddings)["sparsity"]) - wanted) > 0.05:
+    reached = count_weights(model, target.embeddings)["sparsity"]
+    if abs(reached - wanted) > _TOLERANCE:
         say(f"{config.pruning} left {reached:.0%} of the weights zero, where {wanted:.0%} was asked for.", warning=True)
     return None
 
@@ -93,15 +107,25 @@ def prune(
     """Prune `model` in place, and return it. `method` is `magnitude` (the default, for any module with linear layers),
     `wanda`, `sparsegpt` or one that you registered. `calibration` is a task, whose training rows are read, or a list of
     inputs; `pattern='structured'` needs a task. The other parameters are a run's."""
-    inner, name = bare_model(model), parse_value("pruning", method)
+    inner = bare_model(model)
+    name = parse_value("pruning", method)
     if name and PRUNINGS[name].schedule:
         raise InputError(f"{name} prunes in training. Give your Trainer qr.SparsityCallback(..., method={name!r}).")
-    more = {"prune_embeddings": prune_embeddings, "structures": structures, "calibration_rows": calibration_rows}
-    asked = asked_of(inner, "none", sparsity=sparsity, pruning=name, pattern=pattern, **more)
+    asked = asked_of(
+        inner,
+        "none",
+        sparsity=sparsity,
+        pruning=name,
+        pattern=pattern,
+        prune_embeddings=prune_embeddings,
+        structures=structures,
+        calibration_rows=calibration_rows,
+    )
     if not asked.sparsity:
         return model
     check_reachable(inner, target_of(asked), inherited_masks(inner))
-    task, structured = as_task(calibration), asked.pattern == "structured"
+    task = as_task(calibration)
+    structured = asked.pattern == "structured"
     if structured and task is None:
         raise InputError("pattern='structured' ranks by the loss, so it needs labels. Give a task as calibration.")
     if calibration is None and needs_calibration(asked):
@@ -112,13 +136,13 @@ def prune(
         prune_model(inner, asked, seed, None)
         return model
     source, tokenizer = describe_model(inner, tokenizer)
-    objective, fitting = objective_of(source, tokenizer, max_length), None
+    objective = objective_of(source, tokenizer, max_length)
+    task_objective = None
     if structured and task:
         source = named_by(source, task.labels)[0]
         require_head(source, task.labels, "pattern='structured'", OBJECTIVES[task.objective].problem_type)
-        fitting = objective_on(task, objective, source, tokenizer).matched_to(task.labels, source)
+        task_objective = objective_on(task, objective, source, tokenizer).matched_to(task.labels, source)
     with borrowed(source), quiet():
-        prune_model(
-            inner, asked, seed, calibration_from(task or calibration, objective, source, tokenizer, seed), fitting
-        )
+        rows = calibration_from(task or calibration, objective, source, tokenizer, seed)
+        prune_model(inner, asked, seed, rows, task_objective)
     return model

@@ -23,7 +23,6 @@ from qresearch.sparsity.masks import (
     keep_in_rows,
     keep_overall,
     magnitude_masks,
-    prunable,
     sparsity_of,
 )
 
@@ -60,12 +59,14 @@ class Schedule:
 # %% ../../nbs/api/sparsity/schedules.ipynb #4e37da17
 class Static(Schedule):
     def start(self) -> Masks:
-        generator, shares, scores = torch.Generator().manual_seed(self.seed), self.target.by_layer(self.model), {}
+        generator = torch.Generator().manual_seed(self.seed)
+        scores = {}
         for name, layer in self.target.layers(self.model).items():
             weight = applied_weight(layer)
             scores[name] = torch.rand(weight.shape, generator=generator).to(weight.device)
         if self.inherited:  # Some units may have lost more than their share already.
             return magnitude_masks(self.model, self.target, self.inherited, given=scores)
+        shares = self.target.by_layer(self.model)
         return {name: keep_in_rows(score, shares[name], self.target.nm) for name, score in scores.items()}
 
 # %% ../../nbs/api/sparsity/schedules.ipynb #b5322923
@@ -84,7 +85,8 @@ class Gradual(Schedule):
             return magnitude_masks(self.model, self.target, masks, given=self.scores())
         if not self.first < step < self.last or (step - self.first) % self.every:
             return masks
-        progress, due = (step - self.first) / (self.last - self.first), dict[str, float]()
+        progress = (step - self.first) / (self.last - self.first)
+        due: dict[str, float] = {}
         for layers, sparsity in self.target.scopes(self.model):
             start = sparsity_of({name: self.inherited[name] for name in layers if name in self.inherited})
             due |= dict.fromkeys(layers, cubic_sparsity(progress, sparsity, start))
@@ -113,11 +115,16 @@ class BrainDamage(Gradual):
             for name, layer in layers.items()
         }
 
-    def update(self, masks: Masks, step: int) -> Masks:
-        for name, curvature in self.curvature.items() if step <= self.last else ():
-            if (gradient := _gradient(unwrap(self.model).get_submodule(name))) is not None:
+    def _accumulate(self) -> None:
+        for name, curvature in self.curvature.items():
+            gradient = _gradient(unwrap(self.model).get_submodule(name))
+            if gradient is not None:
                 gradient = gradient.float().nan_to_num(0, 0, 0)  # fp16 overflows now and then.
                 curvature.mul_(self.memory).addcmul_(gradient, gradient, value=1 - self.memory)
+
+    def update(self, masks: Masks, step: int) -> Masks:
+        if step <= self.last:
+            self._accumulate()
         return super().update(masks, step)
 
 
@@ -136,16 +143,21 @@ class RigL(Schedule):
     def update(self, masks: Masks, step: int) -> Masks:
         if not self.first < step < self.last or step % self.every:
             return masks
-        share, moved = 0.15 * (1 + math.cos(math.pi * (step - self.first) / (self.last - self.first))), dict(masks)
-        for name, layer in prunable(self.model, self.target.embeddings).items():
-            if (gradient := _gradient(layer)) is None:
+        share = 0.15 * (1 + math.cos(math.pi * (step - self.first) / (self.last - self.first)))
+        moved = dict(masks)
+        for name, layer in self.target.layers(self.model).items():
+            gradient = _gradient(layer)
+            if gradient is None:
                 continue
-            kept, pull = masks[name], gradient.abs()
-            free = ~kept & (pull > 0) & self.inherited.get(name, True)
-            count, size = min(round(share * int(kept.sum())), int(free.sum())), kept.numel()
-            stay = keep_overall(
-                {name: excluding(applied_weight(layer).abs(), kept)}, 1 - (int(kept.sum()) - count) / size
-            )
-            grown = keep_overall({name: excluding(pull, free)}, 1 - count / size)
-            moved[name] = stay[name] | grown[name]
+            kept = masks[name]
+            can_grow = ~kept & (gradient.abs() > 0) & self.inherited.get(name, True)
+            alive = int(kept.sum())
+            count = min(round(share * alive), int(can_grow.sum()))
+            staying = _keep_highest(excluding(applied_weight(layer).abs(), kept), alive - count)
+            grown = _keep_highest(excluding(gradient.abs(), can_grow), count)
+            moved[name] = staying | grown
         return moved
+
+
+def _keep_highest(scores: Tensor, count: int) -> Tensor:
+    return keep_overall({"": scores}, 1 - count / scores.numel())[""]

@@ -17,12 +17,16 @@ from transformers import PreTrainedModel
 from ..config.errors import InputError, listing
 from ..config.messages import say
 from ..models.architectures import ARCHITECTURES
+from ..models.heads import network_for
 from ..models.layers import architecture_of, blocks, matrix, watching_inputs
-from ..models.networks import Network, network_for
+from ..models.networks import Network
 from ..models.surgery import keep_layers, keep_units, unit_counts
 from ..models.tokens import Tokens, Windows
 
 # %% ../../nbs/api/sparsity/structured.ipynb #83b6a883
+_TOLERANCE = 0.02  # Whole units seldom give a sparsity exactly.
+
+
 def _weights_in(model: PreTrainedModel, kind: str) -> int:
     unit = getattr(ARCHITECTURES[model.config.model_type], kind)
     return sum(matrix(blocks(model)[0].get_submodule(path)).numel() for path in (*unit.makers, unit.reader))
@@ -30,13 +34,16 @@ def _weights_in(model: PreTrainedModel, kind: str) -> int:
 
 def target_shape(model: PreTrainedModel, sparsity: float, structures: tuple[str, ...]) -> dict[str, int]:
     "How many layers, and heads and neurons in each, are left at `sparsity`."
-    if not (architecture := architecture_of(model)) or getattr(model.config, "inner_group_num", 1) != 1:
+    architecture = architecture_of(model)
+    if not architecture or getattr(model.config, "inner_group_num", 1) != 1:
         raise InputError(
             f"pattern='structured' knows {listing(ARCHITECTURES)}, but not this {type(model).__name__}. "
             "Use another pattern."
         )
-    now, kept = unit_counts(model), 1 - sparsity
-    shape, attention, feed_forward = dict(now), _weights_in(model, "heads"), _weights_in(model, "neurons")
+    now = unit_counts(model)
+    shape = dict(now)
+    kept = 1 - sparsity
+    attention, feed_forward = _weights_in(model, "heads"), _weights_in(model, "neurons")  # In one layer.
     if "layers" in structures and not architecture.shares_blocks:
         halfway = max(int(now["layers"] * math.sqrt(kept)), math.ceil(now["layers"] * kept - 1e-9))
         shape["layers"] = max(1, halfway if len(set(structures)) > 1 else round(now["layers"] * kept))
@@ -50,11 +57,12 @@ def target_shape(model: PreTrainedModel, sparsity: float, structures: tuple[str,
         wanted = now["neurons"] * (budget - attention_left) / feed_forward
         shape["neurons"] = min(now["neurons"], max(step, int(wanted / step + 1e-9) * step))
     left = shape["layers"] * (attention_left + feed_forward * shape["neurons"] / now["neurons"])
-    if abs((reached := 1 - left / (now["layers"] * (attention + feed_forward))) - sparsity) > 0.02:
-        more = ", or add to structures" * (not set(now) <= set(structures))
+    reached = 1 - left / (now["layers"] * (attention + feed_forward))
+    if abs(reached - sparsity) > _TOLERANCE:
+        advice = "Ask for that." if set(now) <= set(structures) else "Ask for that, or add to structures."
         raise InputError(
             f"Removing {listing(structures)} cannot reach sparsity {sparsity:g} in this model; "
-            f"the nearest is {reached:.2f}. Ask for that{more}."
+            f"the nearest is {reached:.2f}. {advice}"
         )
     return shape
 
@@ -63,12 +71,12 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 Reader = Callable[[PreTrainedModel], Network]  # Makes the network whose outputs the loss takes.
 
 
-def _losses(network: Network, tokens: Tokens, targets: Tensor, loss: Loss, budget: int) -> Iterator[Tensor]:
+def _losses(network: Network, tokens: Tokens, targets: Tensor, loss: Loss, batch_tokens: int) -> Iterator[Tensor]:
     if isinstance(tokens, Windows):  # Each window stands for its row.
         targets = targets.repeat_interleave(torch.from_numpy(tokens.counts), 0)
         tokens = tokens.flat
     with network.eval().running():
-        for rows in tokens.sorted_batches(budget):
+        for rows in tokens.sorted_batches(batch_tokens):
             yield loss(network(**tokens.batch(rows, network.device)), targets[rows].to(network.device)).sum()
 
 
@@ -76,17 +84,18 @@ def _losses(network: Network, tokens: Tokens, targets: Tensor, loss: Loss, budge
 def _best_layers(
     model: PreTrainedModel, count: int, tokens: Tokens, targets: Tensor, loss: Loss, reader: Reader
 ) -> list[int]:
-    stacked, config = blocks(model), model.config
-    everything, depth = list(stacked), config.num_hidden_layers
+    stacked = blocks(model)
+    everything = list(stacked)
+    depth = model.config.num_hidden_layers
 
     def use(indices: list[int]) -> None:
         del stacked[:]
         stacked.extend(everything[index] for index in indices)
-        config.num_hidden_layers = depth - len(everything) + len(indices)
+        model.config.num_hidden_layers = depth - len(everything) + len(indices)
 
     def loss_without(dropped: int) -> float:
         use([index for index in kept if index != dropped])
-        return float(sum(_losses(reader(model), tokens, targets, loss, 1024)))
+        return float(sum(_losses(reader(model), tokens, targets, loss, batch_tokens=1024)))
 
     kept = list(range(len(everything)))
     while len(kept) > count:
@@ -98,29 +107,33 @@ def _best_layers(
 def importance(
     model: PreTrainedModel, tokens: Tokens, targets: Tensor, loss: Loss, reader: Reader = network_for
 ) -> dict[str, Tensor]:
-    counts, architecture = unit_counts(model), ARCHITECTURES[model.config.model_type]
+    counts = unit_counts(model)
+    widths = {"heads": counts["heads"], "neurons": counts["neurons"], "dimensions": model.config.hidden_size}
     gates = {
-        kind: torch.ones(counts["layers"], counts[kind], device=model.device, requires_grad=True)
-        for kind in ("heads", "neurons")
+        kind: torch.ones(counts["layers"], width, device=model.device, requires_grad=True)
+        for kind, width in widths.items()
     }
-    gates["dimensions"] = torch.ones(
-        counts["layers"], model.config.hidden_size, device=model.device, requires_grad=True
-    )
     totals = {kind: torch.zeros_like(gate) for kind, gate in gates.items()}
-    readers = {
-        (kind, index): block.get_submodule(getattr(architecture, kind).reader)
-        for kind in ("heads", "neurons")
-        for index, block in enumerate(blocks(model))
+    architecture = ARCHITECTURES[model.config.model_type]
+    # The modules whose inputs are gated.
+    paths = {
+        "heads": architecture.heads.reader,
+        "neurons": architecture.neurons.reader,
+        "dimensions": architecture.norms[0],
     }
-    for index, block in enumerate(blocks(model)):
-        readers["dimensions", index] = block.get_submodule(architecture.norms[0])
+    readers = {
+        (kind, layer): block.get_submodule(path)
+        for kind, path in paths.items()
+        for layer, block in enumerate(blocks(model))
+    }
 
     def gated(key: tuple[str, int], inputs: Tensor) -> Tensor:
-        gate = gates[key[0]][key[1]].to(inputs.dtype)
+        kind, layer = key
+        gate = gates[kind][layer].to(inputs.dtype)
         return inputs * gate.repeat_interleave(inputs.shape[-1] // len(gate))
 
     with watching_inputs(readers, gated), torch.enable_grad():
-        for batch_loss in _losses(reader(model), tokens, targets, loss, 96):
+        for batch_loss in _losses(reader(model), tokens, targets, loss, batch_tokens=96):
             for total, grad in zip(totals.values(), torch.autograd.grad(batch_loss, list(gates.values())), strict=True):
                 total += grad.abs()
     return totals

@@ -81,31 +81,37 @@ def target_of(config: PruningParameters) -> Target:
     return Target(config.sparsity, parse_pattern(config.pattern), config.prune_embeddings)
 
 # %% ../../nbs/api/sparsity/table.ipynb #dcfd78e4
+_TOLERANCE = 0.005  # Sparsities this close count as equal: 0.67 for the pattern 1:3.
+
+
 def _sparsity(config: PruningParameters, model: nn.Module) -> float | tuple[float, ...]:
-    sparsity, nm = config.sparsity, parse_pattern(config.pattern)
+    sparsity = config.sparsity
     if config.model_sparsity is not None or config.keep_parameters is not None:
         if sparsity:
             raise InputError("Give only one of sparsity, model_sparsity and keep_parameters.")
         sparsity = needed_sparsity(model, config.model_sparsity, config.keep_parameters, config.prune_embeddings)
-    if isinstance(sparsity, tuple) and len(sparsity) != (layers := len(prunable_groups(model))):
+    if isinstance(sparsity, tuple) and len(sparsity) != len(prunable_groups(model)):
         raise InputError(
-            f"sparsity has {len(sparsity)} values, but the model has {layers} layers. "
+            f"sparsity has {len(sparsity)} values, but the model has {len(prunable_groups(model))} layers. "
             "Give one value, or one for each layer."
         )
+    nm = parse_pattern(config.pattern)
     if nm is None:
         return sparsity if np.any(sparsity) else 0.0
-    if np.any(sparsity) and not np.allclose(sparsity, 1 - nm[0] / nm[1], atol=0.005):
+    n, m = nm
+    if np.any(sparsity) and not np.allclose(sparsity, 1 - n / m, atol=_TOLERANCE):
         raise InputError(
-            f"pattern {config.pattern} keeps {nm[0]} of every {nm[1]} weights, which is sparsity "
-            f"{1 - nm[0] / nm[1]:.3g}, not {sparsity}. Leave sparsity out, or change the pattern."
+            f"pattern {config.pattern} keeps {n} of every {m} weights, which is sparsity "
+            f"{1 - n / m:.3g}, not {sparsity}. Leave sparsity out, or change the pattern."
         )
     for name, layer in prunable(model, config.prune_embeddings).items():
-        if (inputs := applied_weight(layer).shape[1]) % nm[1]:
+        inputs = applied_weight(layer).shape[1]
+        if inputs % m:
             raise InputError(
-                f"pattern {config.pattern} does not fit {name}, whose {inputs} inputs are no multiple of {nm[1]}. "
+                f"pattern {config.pattern} does not fit {name}, whose {inputs} inputs are no multiple of {m}. "
                 "Choose another m."
             )
-    return 1 - nm[0] / nm[1]
+    return 1 - n / m
 
 
 def _check_structured(
@@ -126,7 +132,8 @@ def _check_structured(
 
 def resolve_pruning(config: PruningParameters, method: str, model: nn.Module, usual: str = "gradual") -> dict[str, Any]:
     "The values of `sparsity` and `pruning` that `config` means for `model`, when that is trained by `method`."
-    chosen = PRUNINGS[name := config.pruning or ("magnitude" if method == "none" else usual)]
+    name = config.pruning or ("magnitude" if method == "none" else usual)
+    chosen = PRUNINGS[name]
     sparsity = _sparsity(config, model)
     settled: dict[str, Any] = {"sparsity": sparsity, "pruning": None, "model_sparsity": None, "keep_parameters": None}
     if not sparsity:
@@ -155,10 +162,11 @@ def resolve_pruning(config: PruningParameters, method: str, model: nn.Module, us
 def check_reachable(model: nn.Module, target: Target, inherited: Masks) -> None:
     "No method brings pruned weights back, so a target below what the model has cannot be met."
     for layers, wanted in target.scopes(model):
-        if (found := sparsity_of({name: inherited[name] for name in layers if name in inherited})) > wanted + 0.005:
+        present = sparsity_of({name: inherited[name] for name in layers if name in inherited})
+        if present > wanted + _TOLERANCE:
             raise InputError(
-                f"sparsity is {np.round(wanted, 3)}, but the model is {found:.0%} sparse already, and zeros are never "
-                "filled in. Ask for more, or leave sparsity out."
+                f"sparsity is {np.round(wanted, 3)}, but the model is {present:.0%} sparse already, and zeros are "
+                "never filled in. Ask for more, or leave sparsity out."
             )
 
 
@@ -168,7 +176,7 @@ def require_target(sparsity: Any, pattern: str) -> None:
 
 
 def asked_of(model: nn.Module, method: str, **values: Any) -> PruningParameters:
-    "What a part is asked to do to a `model` in memory, checked as a run's request is."
+    "The resolved parameters of `qr.prune` or the callback, for a `model` in memory. They are checked as a run's are."
     asked = PruningParameters(**values)
     require_target(values["sparsity"], asked.pattern)
     if any(map(is_quantized, model.modules())):

@@ -30,6 +30,6 @@ def last_good_checkpoint(root: Path) -> Path | None:
     for folder in _newest_first(root):
         if (folder / CHECKSUMS).is_file() and damage(folder) is None:
             return folder
-        say(f"The checkpoint {folder} is damaged, so the work since the one before it is done again.", warning=True)
+        say(f"The checkpoint {folder} is damaged, so training resumes from before it.", warning=True)
         remove(folder)
     return None

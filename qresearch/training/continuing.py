@@ -40,7 +40,7 @@ class LabelChange:
 
 def label_change(source: Source, task: Task) -> LabelChange | None:
     "`None` if the classes are the same, or if `source` is no earlier run of this task."
-    if not (source.labels and task.labels) or source.saved.get("objective") != task.objective:
+    if not source.labels or not task.labels or source.saved.get("objective") != task.objective:
         return None
     places = label_ids(task.labels, source.labels)
     shared = {place for place in places.values() if place is not None}
@@ -65,7 +65,8 @@ def carry_head(model: nn.Module, labels: list[str], earlier: nn.Module, earlier_
 
 def fit_added_rows(job: Job, added: list[str], train: Examples) -> str:
     "Fit the head's rows for the `added` classes, and leave the others as they are. Returns what it did, in words."
-    layer, rows = output_layer(job.model), [job.objective.labels.index(label) for label in added]
+    layer = output_layer(job.model)
+    rows = [job.objective.labels.index(label) for label in added]
     features = torch.from_numpy(head_features(job.model, train.tokens, job.hardware.matmul))
     weight = layer.weight.detach().float().cpu()
     logits = features @ weight.T + (0 if layer.bias is None else layer.bias.detach().float().cpu())

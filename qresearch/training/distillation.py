@@ -6,6 +6,7 @@
 __all__ = ['classified_states', 'run_teacher', 'TeacherOutputs', 'along', 'Distiller']
 
 # %% ../../nbs/api/training/distillation.ipynb #ddd96c46
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -23,6 +24,9 @@ from ..objectives.base import Objective
 from .plugin import Plugin
 
 # %% ../../nbs/api/training/distillation.ipynb #794ab934
+_CPU_TOKENS, _GPU_TOKENS = 1024, 16384  # In a batch of the teacher's.
+
+
 @contextmanager
 def classified_states(classifier: Network) -> Iterator[list[Tensor]]:
     "A list that holds, after each call of `classifier`, a `[rows, width]` state for each layer."
@@ -35,11 +39,14 @@ def classified_states(classifier: Network) -> Iterator[list[Tensor]]:
         batch.update(kwargs)
 
     def record(block: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
-        hidden, lengths = output[0] if isinstance(output, tuple) else output, batch["lengths"]
-        if "layout" not in kwargs:
-            states.append(hidden[torch.arange(len(lengths)), (lengths - 1) * causal])
+        hidden = output[0] if isinstance(output, tuple) else output
+        if "layout" not in kwargs:  # Padded rows. A decoder classifies by its last token.
+            lengths = batch["lengths"]
+            states.append(hidden[torch.arange(len(lengths)), lengths - 1 if causal else 0])
+        elif "context" in kwargs:  # The last layer of packed rows computes only the classified tokens.
+            states.append(hidden[0])
         else:
-            states.append(hidden[0] if "context" in kwargs else hidden[0, kwargs["layout"].classified])
+            states.append(hidden[0, kwargs["layout"].classified])
 
     with ExitStack() as stack:
         stack.enter_context(classifier.register_forward_pre_hook(begin, with_kwargs=True))
@@ -53,27 +60,28 @@ def run_teacher(teacher: Network, tokens: Tokens, with_states: bool) -> dict[str
     "The teacher's `outputs` for each row, and the directions of a classifier's `states` if they are wanted."
     if not with_states:
         return {"outputs": teacher.outputs(tokens)}
-    parts: dict[str, list[Tensor]] = {"outputs": [], "states": []}
-    batches = tokens.sorted_batches(1024 if teacher.device.type == "cpu" else 16384)
+    outputs, directions = [], []
+    batches = tokens.sorted_batches(_CPU_TOKENS if teacher.device.type == "cpu" else _GPU_TOKENS)
     with teacher.eval().running(), classified_states(teacher) as states:
         for rows in batches:
-            parts["outputs"].append(teacher(**tokens.batch(rows, teacher.device)).cpu())
-            parts["states"].append(nn.functional.normalize(torch.stack(states, 1), dim=-1).half().cpu())
-    return {name: torch.cat(found).numpy()[np.argsort(np.concatenate(batches))] for name, found in parts.items()}
+            outputs.append(teacher(**tokens.batch(rows, teacher.device)).cpu())
+            directions.append(nn.functional.normalize(torch.stack(states, 1), dim=-1).half().cpu())
+    row_order = np.argsort(np.concatenate(batches))
+    return {"outputs": torch.cat(outputs).numpy()[row_order], "states": torch.cat(directions).numpy()[row_order]}
 
 
 @dataclass
 class TeacherOutputs:
-    "What teachers say of the training rows: `[rows, outputs]` each, and `[rows, layers, width]` if states are wanted."
+    "Each teacher's `[rows, outputs]` for the training set, and its `[rows, layers, width]` states if they are wanted."
 
     outputs: list[Tensor] = field(default_factory=list)
     states: list[Tensor] = field(default_factory=list)
 
-    def add(self, answers: dict[str, np.ndarray], order: list[int] | slice = slice(None)) -> None:
+    def add(self, cached: dict[str, np.ndarray], order: list[int] | slice = slice(None)) -> None:
         "`order` gives the teacher's id for each of the student's labels."
-        self.outputs.append(torch.from_numpy(answers["outputs"][..., order]))
-        if "states" in answers:
-            self.states.append(torch.from_numpy(answers["states"]))
+        self.outputs.append(torch.from_numpy(cached["outputs"][..., order]))
+        if "states" in cached:
+            self.states.append(torch.from_numpy(cached["states"]))
 
 # %% ../../nbs/api/training/distillation.ipynb #73fa4122
 def along(values: Sequence[float], progress: float) -> float:
@@ -92,26 +100,35 @@ class Distiller(Plugin):
         objective: Objective,
         config: TrainingParameters,
     ) -> None:
-        self.states, self.taught, self.objective, self.config = states, taught, objective, config
+        self.states = states
+        self.taught = taught
+        self.objective = objective
+        self.config = config
         self.outputs = torch.stack(taught.outputs)
         weights = torch.tensor(config.teacher_weights or [1.0] * len(taught.outputs))
-        self.weights, width = weights / weights.sum(), unwrap(student.model).config.hidden_size
-        maps = [
-            nn.Identity() if found.shape[2] == width else nn.Linear(width, found.shape[2], bias=False)
-            for found in taught.states
-        ]
+        self.weights = weights / weights.sum()
+        width = unwrap(student.model).config.hidden_size
+        teacher_widths = [teacher_states.shape[2] for teacher_states in taught.states]
+        maps = [nn.Identity() if other == width else nn.Linear(width, other, bias=False) for other in teacher_widths]
         self.maps = student.maps = nn.ModuleList(maps).to(student.device)  # To be trained and checkpointed with it.
 
+    def _state_distances(self, teacher: int, rows: Tensor) -> Tensor:
+        "For each row, the squared distance between the student's and this teacher's directions, averaged over layers."
+        ours = nn.functional.normalize(self.maps[teacher](torch.stack(self.states, 1).float()), dim=-1)
+        theirs = self.taught.states[teacher][rows]
+        depth, teacher_depth = ours.shape[1], theirs.shape[1]
+        layers = [math.ceil((layer + 1) * teacher_depth / depth) - 1 for layer in range(depth)]
+        return (ours - theirs[:, layers].to(ours)).square().sum(-1).mean(-1)
+
     def adjust_loss(self, losses: Tensor, outputs: Tensor, rows: Tensor, progress: float) -> Tensor:
-        mix, temperature = along(self.config.distill_mix, progress), along(self.config.temperature, progress)
+        mix = along(self.config.distill_mix, progress)
+        temperature = along(self.config.temperature, progress)
         rows = rows.cpu()
         imitation = self.objective.imitation_loss(
             outputs, self.outputs[:, rows].to(outputs), self.weights.to(outputs), temperature
         )
         losses = (1 - mix) * losses + mix * imitation
-        for weight, project, answers in zip(self.weights.tolist(), self.maps, self.taught.states, strict=False):
-            ours = nn.functional.normalize(project(torch.stack(self.states, 1).float()), dim=-1)
-            layers = [-(-(index + 1) * answers.shape[1] // ours.shape[1]) - 1 for index in range(ours.shape[1])]
-            distances = (ours - answers[rows][:, layers].to(ours)).square().sum(-1).mean(-1)
-            losses = losses + self.config.distill_hidden * weight * distances
+        for teacher in range(len(self.taught.states)):
+            weight = self.config.distill_hidden * self.weights[teacher].item()
+            losses = losses + weight * self._state_distances(teacher, rows)
         return losses

@@ -29,10 +29,13 @@ Callback = Callable[[dict[str, Any]], object]
 
 
 def checked_callbacks(callbacks: Any) -> tuple[Callback, ...]:
-    found = tuple(callbacks) if isinstance(callbacks, list | tuple) else () if callbacks is None else (callbacks,)
-    if not all(map(callable, found)):
+    "`callbacks` is one function, several, or `None`."
+    if callbacks is None:
+        return ()
+    functions = tuple(callbacks) if isinstance(callbacks, list | tuple) else (callbacks,)
+    if not all(map(callable, functions)):
         raise InputError(f"callbacks must be functions that take an event, a dict, but is {callbacks!r:.80}.")
-    return found
+    return functions
 
 
 @dataclass(frozen=True)
@@ -59,20 +62,29 @@ def working_seconds(file: Path) -> float:
     return sum(after["time"] - before["time"] for before, after in pairs if after["event"] != "start")
 
 # %% ../../nbs/api/training/events.ipynb #7e918515
+_PACE_SHARE = 0.05  # Of the steps. Fewer would give too noisy an estimate.
+
+
 def pace_watch(seconds: float | None, too_slow: Callable[[float], None]) -> Callback:
     """Calls `too_slow` once, with the seconds that the training will take, if those are more than `seconds`; or without
     a limit, as soon as they are known."""
-    began, first, told = time.time(), dict[str, Any](), list[bool]()
+    began = time.time()
+    first: dict[str, Any] | None = None
+    reported = False
 
     def watch(event: dict[str, Any]) -> None:
-        if event["event"] == "step" and event["step"] < event["steps"] and not told:
-            first.update({} if first else event)
-            done = event["step"] - first["step"]
-            pace = (event["time"] - first["time"]) / done if done >= event["steps"] / 20 else 0
-            needed = event["time"] - began + pace * (event["steps"] - event["step"])
-            if pace if seconds is None else needed > seconds:
-                told.append(True)
-                too_slow(needed)
+        nonlocal first, reported
+        if reported or event["event"] != "step" or event["step"] >= event["steps"]:
+            return
+        first = first or event
+        timed_steps = event["step"] - first["step"]
+        seconds_per_step = 0.0
+        if timed_steps >= _PACE_SHARE * event["steps"]:
+            seconds_per_step = (event["time"] - first["time"]) / timed_steps
+        needed = event["time"] - began + seconds_per_step * (event["steps"] - event["step"])
+        reported = seconds_per_step != 0 if seconds is None else needed > seconds
+        if reported:
+            too_slow(needed)
 
     return watch
 
@@ -83,17 +95,19 @@ def numbers_of(event: dict[str, Any]) -> dict[str, float]:
     if event["event"] == "evaluation":
         return {f"selection/{name}": value for name, value in event["metrics"].items()}
     variants = event.get("variants", {})
-    return {f"{variant}/{name}": value for variant, found in variants.items() for name, value in found.items()}
+    return {f"{variant}/{name}": value for variant, numbers in variants.items() for name, value in numbers.items()}
 
 # %% ../../nbs/api/training/events.ipynb #83d97114
 Log = Callable[[dict[str, float], int], object]
 
 
-def _entry(folder: Path, tracker: str, make: Callable[[], str]) -> str:
+def _tracker_id(folder: Path, tracker: str, create: Callable[[], str]) -> str:
     file = folder / "trackers.json"
-    if tracker not in (known := read_json(file) if file.is_file() else {}):
-        write_json(file, known := known | {tracker: make()})
-    return known[tracker]
+    ids = read_json(file) if file.is_file() else {}
+    if tracker not in ids:
+        ids[tracker] = create()
+        write_json(file, ids)
+    return ids[tracker]
 
 
 @contextmanager
@@ -110,30 +124,34 @@ def _mlflow(folder: Path, config: dict[str, Any]) -> Iterator[Log]:
     from mlflow.entities import Metric, Param
     from mlflow.utils.time import get_current_time_millis as now
 
-    client, name, status = MlflowClient(), os.environ.get("MLFLOW_EXPERIMENT_NAME", "qresearch"), "KILLED"
+    client = MlflowClient()
 
     def create() -> str:
-        found = client.get_experiment_by_name(name)
-        run = client.create_run(found.experiment_id if found else client.create_experiment(name), run_name=folder.name)
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "qresearch")
+        experiment = client.get_experiment_by_name(name)
+        experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
+        run = client.create_run(experiment_id, run_name=folder.name)
         client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in config.items()])
         return run.info.run_id
 
-    client.update_run(entry := _entry(folder, "mlflow", create), "RUNNING")
+    run_id = _tracker_id(folder, "mlflow", create)
+    client.update_run(run_id, "RUNNING")
+    status = "KILLED"
     try:
-        yield lambda numbers, step: client.log_batch(entry, [Metric(*item, now(), step) for item in numbers.items()])
+        yield lambda numbers, step: client.log_batch(run_id, [Metric(*item, now(), step) for item in numbers.items()])
         status = "FINISHED"
     finally:
-        client.set_terminated(entry, status)
+        client.set_terminated(run_id, status)
 
 
 @contextmanager
 def _wandb(folder: Path, config: dict[str, Any]) -> Iterator[Log]:
     import wandb
 
-    entry = _entry(folder, "wandb", partial(secrets.token_hex, 8))
+    run_id = _tracker_id(folder, "wandb", partial(secrets.token_hex, 8))
     project = os.environ.get("WANDB_PROJECT", "qresearch")
     with wandb.init(
-        project=project, id=entry, name=folder.name, dir=folder, config=config, resume="allow", reinit="create_new"
+        project=project, id=run_id, name=folder.name, dir=folder, config=config, resume="allow", reinit="create_new"
     ) as run:
         run.define_metric("*", step_metric="step")  # Its own counter cannot go back to a checkpoint's step.
         yield lambda numbers, step: run.log(numbers | {"step": step})
@@ -143,22 +161,28 @@ TRACKERS = {"tensorboard": _tensorboard, "mlflow": _mlflow, "wandb": _wandb}
 
 # %% ../../nbs/api/training/events.ipynb #17e47b19
 def check_trackers(names: Iterable[str]) -> None:
-    for name in (name for name in names if find_spec(name) is None):
-        raise InputError(f"report_to names {name}, which is not installed. Run `pip install {name}`, or leave it out.")
+    for name in names:
+        if find_spec(name) is None:
+            raise InputError(f"report_to names {name}, which is not installed. Run `pip install {name}`, or remove it.")
 
 
 class _Relay:
     def __init__(self, name: str, log: Log) -> None:
-        self.name, self.log, self.step, self.failed = name, log, 0, False
+        self.name = name
+        self.log = log
+        self.step = 0
+        self.failed = False
 
     def __call__(self, event: dict[str, Any]) -> None:
         self.step = event.get("step", self.step)
+        numbers = numbers_of(event)
+        if self.failed or not numbers:
+            return
         try:
-            if (numbers := numbers_of(event)) and not self.failed:
-                self.log(numbers, self.step)
+            self.log(numbers, self.step)
         except Exception as error:  # Each client has its own kinds.
             self.failed = True
-            say(f"{self.name} failed ({cause(error)}). The run goes on without it; events.jsonl has everything.")
+            say(f"{self.name} failed ({cause(error)}). The run continues without it; events.jsonl has everything.")
 
 
 @contextmanager
@@ -170,5 +194,5 @@ def tracking(folder: Path, config: dict[str, Any]) -> Iterator[list[Callback]]:
             try:
                 relays.append(_Relay(name, stack.enter_context(TRACKERS[name](folder, config))))
             except Exception as error:
-                raise InputError(f"Cannot start {name} ({cause(error)}). Mend that, or change report_to.") from None
+                raise InputError(f"Cannot start {name} ({cause(error)}). Fix that, or change report_to.") from None
         yield relays

@@ -23,12 +23,19 @@ from .parallel import on_rank_zero
 from .plugin import Plugin, load_weights, trained_weights
 
 # %% ../../nbs/api/training/monitor.ipynb #e1803e3a
+_MESSAGE_SECONDS = 10  # Between two lines of progress.
+
+
 class Progress(Plugin):
     def __init__(self, device: str, emit: Events | None = None) -> None:
-        self.device, self.emit = device, emit or Events(None)
+        self.device = device
+        self.emit = emit or Events(None)
         self.history: list[dict[str, Any]] = []
-        self.seconds, self.examples, self.peak_bytes = 0.0, 0, 0
-        self._began = self._said = 0.0
+        self.seconds = 0.0
+        self.examples = 0
+        self.peak_bytes = 0
+        self._step_began = 0.0
+        self._last_message = 0.0
 
     def on_batch(self, rows: int) -> None:
         self.examples += rows
@@ -38,7 +45,7 @@ class Progress(Plugin):
         return losses
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._began = time.perf_counter()
+        self._step_began = time.perf_counter()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.peak_bytes = max(self.peak_bytes, used_memory(self.device))
@@ -46,20 +53,23 @@ class Progress(Plugin):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self.device != "cpu":
             torch.get_device_module(self.device).synchronize()
-        self.seconds += time.perf_counter() - self._began
+        self.seconds += time.perf_counter() - self._step_began
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "loss" not in logs:
             return
         step = state.global_step
         entry = {"step": step, "epoch": state.epoch, "loss": logs["loss"], "lr": logs["learning_rate"]}
-        self.history.append(entry | {name: logs[name] for name in logs.keys() & {"sparsity"}})
-        self.emit("step", **self.history[-1], steps=args.max_steps)
-        if time.monotonic() - self._said > 10:
-            self._said, left = time.monotonic(), timedelta(seconds=round(self.seconds / step * (args.max_steps - step)))
+        if "sparsity" in logs:
+            entry["sparsity"] = logs["sparsity"]
+        self.history.append(entry)
+        self.emit("step", **entry, steps=args.max_steps)
+        if time.monotonic() - self._last_message > _MESSAGE_SECONDS:
+            self._last_message = time.monotonic()
+            remaining = timedelta(seconds=round(self.seconds / step * (args.max_steps - step)))
             say(
                 f"Step {step:,} of {args.max_steps:,}: loss {logs['loss']:.3f}, {self.examples / self.seconds:.1f} "
-                f"examples/s, {left} remaining"
+                f"examples/s, {remaining} remaining"
             )
 
     def facts(self) -> dict[str, Any]:
@@ -81,7 +91,7 @@ class BestEpoch(Plugin):
     steps_per_epoch: int
     eligible: Callable[[int], bool]
     emit: Events = Events(None)
-    times: int = 0
+    extra_evaluations: int = 0
     patience: int = 0
 
     def __post_init__(self) -> None:
@@ -92,30 +102,39 @@ class BestEpoch(Plugin):
 
     def _rank(self, entry: dict[str, Any]) -> tuple[float, bool, float]:
         scores = entry["metrics"]
-        ranked = "loss" if self.metric == "perplexity" else self.metric  # Which is capped.
-        return merit(scores[ranked], ranked), entry["step"] > 0, -scores["loss"]
+        metric = "loss" if self.metric == "perplexity" else self.metric  # Perplexity is capped, so it can tie.
+        return merit(scores[metric], metric), entry["step"] > 0, -scores["loss"]
 
     def evaluate(self, step: int, last: int, **facts: Any) -> None:
         entry: dict[str, Any] = {"step": step} | facts | self.score()
         self.evaluations.append(entry)
         self.emit("evaluation", **entry, steps=last)
         if self.eligible(step) and (self.best is None or self._rank(entry) > self._rank(self.best)):
-            self.best, self.weights = entry, trained_weights(self.model)
-        say(f"Epoch {entry['epoch']:.3g}: {self.metric} {entry['metrics'][self.metric]:.4f} on the validation rows")
+            self.best = entry
+            self.weights = trained_weights(self.model)
+        say(f"Epoch {entry['epoch']:.3g}: {self.metric} {entry['metrics'][self.metric]:.4f} on the validation set")
 
     @property
     def exhausted(self) -> bool:
-        "Whether `patience` scorings have passed since the best that training reached; the start does not count."
+        "Whether `patience` evaluations have passed since the best one. That before the first step does not count."
         ranks = [self._rank(entry) for entry in self.evaluations if entry["step"] and self.eligible(entry["step"])]
-        return 0 < self.patience < len(ranks) and max(ranks[-self.patience :]) <= max(ranks[: -self.patience])
+        if not self.patience or len(ranks) <= self.patience:
+            return False
+        return max(ranks[-self.patience :]) <= max(ranks[: -self.patience])
+
+    def _is_due(self, step: int, last: int) -> bool:
+        ends_epoch = step % self.steps_per_epoch == 0 or step == last
+        extra_due_by_now = step * self.extra_evaluations // last
+        extra_due_before = (step - 1) * self.extra_evaluations // last
+        return ends_epoch or extra_due_by_now > extra_due_before
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, last = state.global_step, args.max_steps
-        due = step % self.steps_per_epoch == 0 or step == last or step * self.times % last < self.times
+        due = self._is_due(step, last)
         if due:
             self.evaluate(step, last, epoch=state.epoch)
             if self.patience and on_rank_zero(lambda: self.exhausted):
-                say(f"Stopping early: the last {self.patience} scorings brought no new best")
+                say(f"Stopping early: the last {self.patience} evaluations brought no improvement")
                 control.should_training_stop = True
         if due or on_rank_zero(lambda: time.monotonic() - self._saved > CHECKPOINT_SECONDS):
             control.should_save = control.should_log = True
@@ -131,4 +150,6 @@ class BestEpoch(Plugin):
         return {"evaluations": self.evaluations, "best": self.best}
 
     def restore(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-        self.weights, self.evaluations, self.best = tensors, facts["evaluations"], facts["best"]
+        self.weights = tensors
+        self.evaluations = facts["evaluations"]
+        self.best = facts["best"]

@@ -36,10 +36,10 @@ class Plugin(TrainerCallback):
         return {}
 
     def restore(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-        "Take up what `tensors` and `facts` returned."
+        "Load what `tensors` and `facts` returned."
 
 # %% ../../nbs/api/training/plugin.ipynb #003e5fde
-_OWN = "schedule:"
+_SCHEDULE_PREFIX = "schedule:"
 
 
 class Pruner(SparsityCallback, Plugin):
@@ -49,17 +49,23 @@ class Pruner(SparsityCallback, Plugin):
         self.attach(model, config, steps, inherited, seed)
         self.hold(self.schedule.start())
 
-    on_init_end, on_train_begin, on_save = Plugin.on_init_end, Plugin.on_train_begin, Plugin.on_save
+    # With these the callback finds and stores its masks under a stock Trainer.
+    on_init_end = Plugin.on_init_end
+    on_train_begin = Plugin.on_train_begin
+    on_save = Plugin.on_save
 
     def tensors(self) -> dict[str, Tensor]:
-        own = {f"{_OWN}{name}": value.cpu().contiguous() for name, value in self.schedule.state().items()}
-        return own | {name: pack_bits(kept) for name, kept in self.masks.items()}
+        state = {f"{_SCHEDULE_PREFIX}{name}": value.cpu().contiguous() for name, value in self.schedule.state().items()}
+        return state | {name: pack_bits(kept) for name, kept in self.masks.items()}
 
     def restore(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
         for name, value in self.schedule.state().items():
-            value.copy_(tensors.pop(f"{_OWN}{name}"))
-        weights = {name: applied_weight(unwrap(self.schedule.model).get_submodule(name)) for name in tensors}
-        self.hold({name: unpack_bits(tensors[name], found.shape).to(found.device) for name, found in weights.items()})
+            value.copy_(tensors.pop(f"{_SCHEDULE_PREFIX}{name}"))
+        masks = {}
+        for name, bits in tensors.items():
+            weight = applied_weight(unwrap(self.schedule.model).get_submodule(name))
+            masks[name] = unpack_bits(bits, weight.shape).to(weight.device)
+        self.hold(masks)
 
 
 class RowWeights(Plugin):
@@ -108,22 +114,27 @@ class LazyEmbeddings(Plugin):
 
     @torch.no_grad()
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
-        weight, step, beta = self.table.weight, state.global_step + 1, args.adam_beta2
-        if (gradient := weight.grad) is None:
+        weight = self.table.weight
+        if weight.grad is None:
             return
-        gradient, weight.grad = gradient.coalesce() if gradient.is_sparse else gradient.to_sparse(1), None
+        gradient = weight.grad.coalesce() if weight.grad.is_sparse else weight.grad.to_sparse(1)
+        weight.grad = None
         rows, values = gradient.indices()[0], gradient.values()
         if not values.isfinite().all():  # An overflow of fp16, whose step the optimizer skips too.
             return
+        step = state.global_step + 1
+        beta = args.adam_beta2
         squares = self.squares[rows] * beta ** (step - self.last_step[rows]) + (1 - beta) * values.square()
-        self.squares[rows], self.last_step[rows] = squares, step
-        rate = next(group["lr"] for group in optimizer.param_groups if any(each is weight for each in group["params"]))
-        weight[rows] -= rate * values / ((squares / (1 - beta**step)).sqrt() + args.adam_epsilon)
+        self.squares[rows] = squares
+        self.last_step[rows] = step
+        lr = next(group["lr"] for group in optimizer.param_groups if any(each is weight for each in group["params"]))
+        weight[rows] -= lr * values / ((squares / (1 - beta**step)).sqrt() + args.adam_epsilon)
 
     def tensors(self) -> dict[str, Tensor]:
         rows = self.last_step[:, 0].nonzero()[:, 0]
         return {"rows": rows.cpu(), "squares": self.squares[rows].cpu(), "last_step": self.last_step[rows].cpu()}
 
     def restore(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-        for name in ("squares", "last_step"):
-            getattr(self, name)[tensors["rows"]] = tensors[name].to(self.squares.device)
+        rows = tensors["rows"]
+        self.squares[rows] = tensors["squares"].to(self.squares.device)
+        self.last_step[rows] = tensors["last_step"].to(self.squares.device)

@@ -46,10 +46,11 @@ def shared_tokens(input_ids: Tensor, lengths: Tensor, separator: int) -> Tensor:
     "For each token of a ragged batch, whether the other text of its row has it too. The first separator divides them."
     rows = torch.repeat_interleave(lengths)
     separators = (input_ids == separator).long()
-    before = separators.cumsum(0) - separators
-    second = (before > before[lengths.cumsum(0) - lengths][rows]).long()
-    keys = 2 * (rows * (input_ids.max() + 1) + input_ids)
-    return torch.isin(keys + 1 - second, keys + second)
+    separators_before = separators.cumsum(0) - separators
+    row_starts = lengths.cumsum(0) - lengths
+    side = (separators_before > separators_before[row_starts][rows]).long()  # 0 in the first text, 1 in the second.
+    keys = 2 * (rows * (input_ids.max() + 1) + input_ids)  # An even number for each pair of a row and a token.
+    return torch.isin(keys + 1 - side, keys + side)
 
 # %% ../../nbs/api/training/probes.ipynb #9c34b9a7
 class Overlap(Probed):
@@ -59,13 +60,14 @@ class Overlap(Probed):
         self.layer = max(0, 2 * unwrap(classifier.model).config.num_hidden_layers // 3 - 1)
 
     def adjust_loss(self, losses: Tensor, outputs: Tensor, rows: Tensor, progress: float) -> Tensor:
-        lengths, said = self.batch["lengths"], self.probe(self.states[self.layer].float())[..., 0]
+        lengths = self.batch["lengths"]
+        logits = self.probe(self.states[self.layer].float())[..., 0]
         if self.network.packed:
-            said = said[0, : len(self.batch["input_ids"])]
+            logits = logits[0, : len(self.batch["input_ids"])]
         else:
-            said = said[torch.arange(said.shape[1], device=said.device) < lengths[:, None]]
+            logits = logits[torch.arange(logits.shape[1], device=logits.device) < lengths[:, None]]
         shared = shared_tokens(self.batch["input_ids"], lengths, self.separator).float()
-        errors = nn.functional.binary_cross_entropy_with_logits(said, shared, reduction="none")
+        errors = nn.functional.binary_cross_entropy_with_logits(logits, shared, reduction="none")
         self.states.clear()
         summed = torch.zeros_like(losses).index_add(0, torch.repeat_interleave(lengths), errors)
         return losses + self.weight * summed / lengths
@@ -77,10 +79,12 @@ class NextSentence(Probed):
 
     def adjust_loss(self, losses: Tensor, outputs: Tensor, rows: Tensor, progress: float) -> Tensor:
         "A row's loss is a sum over its masked tokens, so this one counts as often."
-        lengths, states = self.batch["lengths"], self.states[0]
+        lengths = self.batch["lengths"]
+        states = self.states[0]
         starts = lengths.cumsum(0) - lengths
-        said = self.probe((states[0, starts] if self.network.packed else states[:, 0]).float())[:, 0]
-        errors = nn.functional.binary_cross_entropy_with_logits(
-            said, self.batch["follows"][starts].float(), reduction="none"
-        )
-        return losses + outputs[:, 1].detach() * errors
+        first_tokens = states[0, starts] if self.network.packed else states[:, 0]
+        logits = self.probe(first_tokens.float())[:, 0]
+        follows = self.batch["follows"][starts].float()
+        errors = nn.functional.binary_cross_entropy_with_logits(logits, follows, reduction="none")
+        masked_tokens = outputs[:, 1].detach()
+        return losses + masked_tokens * errors

@@ -18,13 +18,13 @@ from tokenizers import processors
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..config.errors import InputError, refuse
+from ..config.errors import InputError
 from ..models.adapters import float_model
 from ..models.architectures import ARCHITECTURES, first_position
 from ..models.features import head_features, mean_features
+from ..models.heads import network_for
 from ..models.layers import blocks
 from ..models.loading import load_tokenizer, require_head
-from ..models.networks import network_for
 from ..models.own_tokenizer import train_bpe
 from ..models.source import BUILT_IN, Source
 from ..models.static import StaticConfig
@@ -38,7 +38,7 @@ from ..sparsity.structured import importance
 # %% ../../nbs/api/training/students.ipynb #ed834a0c
 @dataclass(frozen=True)
 class Student:
-    "`sizes` gives its `dimensions` for a teacher's config, `lr` is its peak rate, and `settings` go into its config."
+    "`sizes` gives its `dimensions` for a teacher's config, and `settings` go into its own config."
 
     architecture: str
     sizes: Callable[[Any], dict[str, int]]
@@ -50,10 +50,18 @@ def _static(**sizes: int) -> Student:
     return Student(StaticConfig.model_type, lambda teacher: {"vocab_size": 8192, "embedding_size": 64} | sizes, 1e-2)
 
 
+def _neurons(teacher: Any) -> int:
+    return getattr(teacher, ARCHITECTURES[teacher.model_type].neurons_setting)
+
+
 def _slim_sizes(teacher: Any) -> dict[str, int]:
-    width, neurons = teacher.hidden_size, getattr(teacher, ARCHITECTURES[teacher.model_type].neurons_setting)
-    sizes = {"vocab_size": 8192, "embedding_size": width // 3, "hidden_size": width, "intermediate_size": neurons // 3}
-    return sizes | {"num_hidden_layers": max(1, teacher.num_hidden_layers // 3)}
+    return {
+        "vocab_size": 8192,
+        "embedding_size": teacher.hidden_size // 3,
+        "hidden_size": teacher.hidden_size,
+        "intermediate_size": _neurons(teacher) // 3,
+        "num_hidden_layers": max(1, teacher.num_hidden_layers // 3),
+    }
 
 
 STUDENTS = {
@@ -65,13 +73,13 @@ STUDENTS = {
 
 
 def student_defaults(student: Student, config: Any, rows: int) -> dict[str, Any]:
-    "A static student reads about 100,000 rows in all, and a slim one a third of that."
+    "A static-embedding student trains on about 100,000 rows in all, and a slim one on a third of that."
     if isinstance(config, StaticConfig):
-        found = {"lr": student.lr, "batch_size": 128, "epochs": min(max(round(1e5 / rows), 2), 40), "precision": "fp32"}
-    else:
-        found = {"lr": student.lr * min(narrower := 384 / config.hidden_size, narrower**2, 3), "batch_size": 32}
-        found["epochs"] = min(max(round(3e4 / rows), 1), 10)
-    return found | {"head_lr_factor": 1}
+        epochs = min(max(round(100_000 / rows), 2), 40)
+        return {"lr": student.lr, "batch_size": 128, "epochs": epochs, "precision": "fp32", "head_lr_factor": 1}
+    narrower = 384 / config.hidden_size  # Than MiniLM, for which the learning rate was tuned.
+    epochs = min(max(round(30_000 / rows), 1), 10)
+    return {"lr": student.lr * min(narrower, narrower**2, 3), "batch_size": 32, "epochs": epochs, "head_lr_factor": 1}
 
 
 def is_student(name: str | None) -> bool:
@@ -81,58 +89,84 @@ def is_student(name: str | None) -> bool:
 
 def can_slim(teacher: Any) -> bool:
     "Whether a model with this config has BERT's blocks and embeddings."
-    found = ARCHITECTURES.get(teacher.model_type)
-    is_plain = getattr(teacher, "embedding_size", teacher.hidden_size) == teacher.hidden_size
-    return bool(
-        found and found.first_norm and not found.shares_blocks and is_plain and not hasattr(teacher, "kept_heads")
-    )
+    architecture = ARCHITECTURES.get(teacher.model_type)
+    if architecture is None or not architecture.first_norm or architecture.shares_blocks:
+        return False
+    has_full_embeddings = getattr(teacher, "embedding_size", teacher.hidden_size) == teacher.hidden_size
+    return has_full_embeddings and not hasattr(teacher, "kept_heads")
 
 
-def _slim_settings(sizes: dict[str, int], teacher: Source) -> dict[str, Any]:
-    config, paths = teacher.config, ARCHITECTURES[teacher.config.model_type]
-    most = {name: getattr(config, name) for name in ("hidden_size", "num_hidden_layers")}
-    most |= {"intermediate_size": getattr(config, paths.neurons_setting), "embedding_size": sizes["hidden_size"]}
-    refuse({f"In dimensions, {name} can be {size} at most.": sizes[name] > size for name, size in most.items()})
-    heads, rest = divmod(sizes["hidden_size"], width := config.hidden_size // config.num_attention_heads)
-    refuse({f"In dimensions, hidden_size must be a multiple of {width}, the width of a head.": rest})
-    return {
-        "num_attention_heads": heads,
-        "hidden_act": getattr(config, paths.activation_setting),
-        "layer_norm_eps": getattr(config, "layer_norm_eps", 1e-12),
-        "type_vocab_size": getattr(config, "type_vocab_size", 1),
-        **dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), 0.0),
+def _slim_settings(sizes: dict[str, int], teacher: Any) -> dict[str, Any]:
+    limits = {
+        "hidden_size": teacher.hidden_size,
+        "num_hidden_layers": teacher.num_hidden_layers,
+        "intermediate_size": _neurons(teacher),
+        "embedding_size": sizes["hidden_size"],
     }
+    for name, limit in limits.items():
+        if sizes[name] > limit:
+            raise InputError(f"In dimensions, {name} can be {limit} at most.")
+    head_width = teacher.hidden_size // teacher.num_attention_heads
+    if sizes["hidden_size"] % head_width:
+        raise InputError(f"In dimensions, hidden_size must be a multiple of {head_width}, the width of a head.")
+    return {
+        "num_attention_heads": sizes["hidden_size"] // head_width,
+        "hidden_act": getattr(teacher, ARCHITECTURES[teacher.model_type].activation_setting),
+        "layer_norm_eps": getattr(teacher, "layer_norm_eps", 1e-12),
+        "type_vocab_size": getattr(teacher, "type_vocab_size", 1),
+        "hidden_dropout_prob": 0.0,
+        "attention_probs_dropout_prob": 0.0,
+    }
+
+
+def _check_sizes(name: str, sizes: dict[str, int], is_slim: bool) -> None:
+    smallest = {"embedding_size": 2, "num_hidden_layers": 1 if is_slim else 0}
+    for key, size in sizes.items():
+        if size < smallest.get(key, 1):
+            raise InputError(f"In dimensions, {key} is too small for {name}.")
+    if not is_slim and sizes.get("num_hidden_layers", 0) > 1:
+        raise InputError(f"{name} has at most one layer.")
+
+
+def _tokenizer(name: str, teacher: Source | None, rows: list[tuple[str, ...]], size: int) -> PreTrainedTokenizerBase:
+    "The teacher's, trimmed to `size` tokens. Without a teacher, one that is trained on `rows`."
+    if teacher is None:
+        return train_bpe([" ".join(row) for row in rows], size, len(rows[0]) == 2)
+    untrimmed = load_tokenizer(teacher)
+    obstacle = trimming_obstacle(untrimmed)
+    if obstacle:
+        raise InputError(f"{name} takes its tokens from its teacher, but {obstacle}. Use a tiny model such as embbert.")
+    return student_tokenizer(untrimmed, [text for row in rows for text in row], size)
+
+
+def _drop_special_tokens(tokenizer: PreTrainedTokenizerBase, paired: bool) -> None:
+    "A static-embedding model has no use for them. Only the token types tell a pair's texts apart."
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("$A", "$A:0 $B:1")
+    names = ["input_ids", "token_type_ids", "attention_mask"] if paired else ["input_ids", "attention_mask"]
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names
 
 
 def student_source(
     name: str, dimensions: tuple[str, ...], teacher: Source | None, rows: list[tuple[str, ...]], max_length: int | None
 ) -> tuple[Source, PreTrainedTokenizerBase]:
-    "With its tokenizer, for these training `rows`. Without a teacher, a static student learns its own pieces."
-    student, texts, paired = STUDENTS[name], [text for row in rows for text in row], len(rows[0]) == 2
-    if (is_slim := student.architecture == "electra") and not (teacher and can_slim(teacher.config)):
+    "The untrained student `name`, and its tokenizer for these training `rows`."
+    student = STUDENTS[name]
+    is_slim = student.architecture == "electra"
+    if is_slim and not (teacher and can_slim(teacher.config)):
         raise InputError(
             f"{name} is cut from its teacher, which must have BERT's blocks. Name one, or use static-conv."
         )
-    sizes = with_dimensions(name, student.sizes(teacher and teacher.config), dimensions)
-    least = {"embedding_size": 2, "num_hidden_layers": int(is_slim)}
-    refuse({f"In dimensions, {key} is too small for {name}.": size < least.get(key, 1) for key, size in sizes.items()})
-    refuse({f"{name} has at most one layer.": not is_slim and sizes.get("num_hidden_layers", 0) > 1})
-    if teacher is None:
-        tokenizer = train_bpe([" ".join(row) for row in rows], sizes["vocab_size"], paired)
-    elif obstacle := trimming_obstacle(whole := load_tokenizer(teacher)):
-        raise InputError(f"{name} takes its pieces from its teacher, but {obstacle}. Use a tiny model such as embbert.")
-    else:
-        tokenizer = student_tokenizer(whole, texts, sizes["vocab_size"])
+    sizes = with_dimensions(name, student.sizes(teacher.config if teacher else None), dimensions)
+    _check_sizes(name, sizes, is_slim)
+    tokenizer = _tokenizer(name, teacher, rows, sizes["vocab_size"])
     longest = max_length or (teacher and teacher.saved.get("max_length")) or 128
     if teacher and is_slim:
-        settings = _slim_settings(sizes, teacher) | {
-            "max_position_embeddings": min(longest, teacher.longest or longest)
-        }
+        settings = _slim_settings(sizes, teacher.config)
+        settings["max_position_embeddings"] = min(longest, teacher.longest or longest)
     else:
-        settings = {"type_vocab_size": 2 * paired}
-        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("$A", "$A:0 $B:1")
-        tokenizer.model_input_names = ["input_ids", *["token_type_ids"] * paired, "attention_mask"]
-        tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
+        paired = len(rows[0]) == 2
+        settings = {"type_vocab_size": 2 if paired else 0}
+        _drop_special_tokens(tokenizer, paired)
     settings |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "student": name}
     config = AutoConfig.for_model(student.architecture, **sizes | settings | student.settings)
     tokenizer.model_max_length = getattr(config, "max_position_embeddings", longest)
@@ -147,16 +181,21 @@ def main_directions(rows: Tensor, count: int) -> Tensor:
 
 @torch.no_grad()
 def start_static(student: PreTrainedModel, teacher: PreTrainedModel, ids: list[int], frame: list[list[int]]) -> None:
-    "`ids` are the teacher's for each of the student's pieces, and `frame` its tokens before and after a text."
+    "`ids` are the teacher's for each of the student's tokens, and `frame` its tokens before and after a text."
     alone = mean_features(teacher, ragged([{"input_ids": [*frame[0], index, *frame[1]]} for index in ids]))
-    centred, table = torch.from_numpy(alone - alone.mean(0)), student.get_input_embeddings().weight
+    centred = torch.from_numpy(alone - alone.mean(0))
+    table = student.get_input_embeddings().weight
     reduced = centred @ main_directions(centred, table.shape[1])
     table.mul_(0.1).add_((0.3 * reduced / reduced.std().clamp_min(1e-6)).to(table))
 
 # %% ../../nbs/api/training/students.ipynb #6bed9446
-def _fit(layer: nn.Module, inputs: Tensor, targets: Tensor) -> None:
+_RANKING_ROWS = 256  # For the importance of heads, neurons and dimensions.
+
+
+def _fit_ridge(layer: nn.Module, inputs: Tensor, targets: Tensor) -> None:
     inputs, targets = inputs.cpu().double(), targets.cpu().double()
-    gram = (centred := inputs - inputs.mean(0)).t() @ centred
+    centred = inputs - inputs.mean(0)
+    gram = centred.t() @ centred
     ridge = (1e-2 * gram.diagonal().mean() + 1e-9) * torch.eye(len(gram))
     weight = torch.linalg.solve(gram + ridge, centred.t() @ targets)
     layer.load_state_dict({"weight": weight.t(), "bias": targets.mean(0) - inputs.mean(0) @ weight})
@@ -164,83 +203,104 @@ def _fit(layer: nn.Module, inputs: Tensor, targets: Tensor) -> None:
 
 def _copy(target: nn.Module, source: nn.Module, outputs: Any = slice(None), inputs: Any = None) -> None:
     weight = source.get_parameter("weight")[outputs]
-    target.load_state_dict(
-        {"weight": weight if inputs is None else weight[:, inputs], "bias": source.get_parameter("bias")[outputs]}
-    )
+    if inputs is not None:
+        weight = weight[:, inputs]
+    target.load_state_dict({"weight": weight, "bias": source.get_parameter("bias")[outputs]})
+
+
+def _embedding_tables(teacher: PreTrainedModel, ids: list[int], longest: int) -> list[Tensor]:
+    "The teacher's vectors for the words `ids`, for the positions up to `longest`, and for the token types."
+    paths = ARCHITECTURES[teacher.config.model_type]
+    words = teacher.get_input_embeddings().weight[ids]
+    positions = teacher.base_model.get_submodule(paths.positions).weight[first_position(teacher.config) :]
+    types = teacher.base_model.get_submodule(paths.segments).weight if paths.segments else 0 * words[:1]
+    return [words, positions[:longest], types]
+
+
+def _sample_lookups(tokens: Tokens, vocab_size: int) -> list[np.ndarray]:
+    "Words, positions and token types: those of the rows, and then every word once, at a random position and type."
+    rng = np.random.default_rng(0)
+    positions = np.arange(tokens.lengths.sum()) - np.repeat(tokens.starts, tokens.lengths)
+    types = tokens.fields.get("token_type_ids", np.zeros_like(positions))
+    return [
+        np.r_[tokens.fields["input_ids"], np.arange(vocab_size)],
+        np.r_[positions, rng.choice(positions, vocab_size)],
+        np.r_[types, rng.choice(types, vocab_size)],
+    ]
 
 
 def _start_embeddings(student: Any, teacher: PreTrainedModel, ids: list[int], kept: Tensor, tokens: Tokens) -> None:
-    paths, part, ours = ARCHITECTURES[teacher.config.model_type], teacher.base_model.get_submodule, student.electra
-    tables = [teacher.get_input_embeddings().weight[ids]]
-    tables.append(
-        part(paths.positions).weight[first_position(teacher.config) :][: student.config.max_position_embeddings]
-    )
-    tables.append(part(paths.segments).weight if paths.segments else 0 * tables[0][:1])
-    targets = [
-        ours.embeddings.word_embeddings,
-        ours.embeddings.position_embeddings,
-        ours.embeddings.token_type_embeddings,
-    ]
-    if not hasattr(ours, "embeddings_project"):
+    tables = _embedding_tables(teacher, ids, student.config.max_position_embeddings)
+    teacher_norm = teacher.base_model.get_submodule(ARCHITECTURES[teacher.config.model_type].first_norm)
+    embeddings = student.electra.embeddings
+    targets = [embeddings.word_embeddings, embeddings.position_embeddings, embeddings.token_type_embeddings]
+    if not hasattr(student.electra, "embeddings_project"):  # The embeddings are as wide as the blocks.
         for target, table in zip(targets, tables, strict=True):
             target.weight.copy_(table[:, kept])
-        return _copy(ours.embeddings.LayerNorm, part(paths.first_norm), kept)
-    chance, narrow = np.random.default_rng(0), student.config.embedding_size
-    places = np.arange(tokens.lengths.sum()) - np.repeat(tokens.starts, tokens.lengths)
-    met = [tokens.fields["input_ids"], places, tokens.fields.get("token_type_ids", 0 * places)]
-    # The rows' own tokens, and then every piece once.
-    met = [
-        np.r_[seen, np.arange(len(ids)) if at == 0 else chance.choice(seen, len(ids))] for at, seen in enumerate(met)
-    ]
+        _copy(embeddings.LayerNorm, teacher_norm, kept)
+        return
     tables = [table - table.mean(1, keepdim=True) for table in tables]
-    sums = torch.stack([table[index] for table, index in zip(tables, met, strict=True)]).sum(0)
-    # A norm takes the mean away, so the directions are turned to lie across it.
-    across = torch.linalg.qr(torch.eye(narrow)[:, 1:] - 1 / narrow)[0].t().to(kept.device)
-    basis = main_directions(nn.functional.normalize(sums), narrow - 1) @ across
+    lookups = _sample_lookups(tokens, len(ids))
+    sums = torch.stack([table[index] for table, index in zip(tables, lookups, strict=True)]).sum(0)
+    # A norm subtracts the mean, so the directions are rotated to be orthogonal to it.
+    width = student.config.embedding_size
+    rotation = torch.linalg.qr(torch.eye(width)[:, 1:] - 1 / width)[0].t().to(kept.device)
+    basis = main_directions(nn.functional.normalize(sums), width - 1) @ rotation
     for target, table in zip(targets, tables, strict=True):
         target.weight.copy_(table @ basis)
-    _fit(ours.embeddings_project, ours.embeddings.LayerNorm(sums @ basis), part(paths.first_norm)(sums)[:, kept])
+    _fit_ridge(student.electra.embeddings_project, embeddings.LayerNorm(sums @ basis), teacher_norm(sums)[:, kept])
+
+
+def _copy_blocks(student: PreTrainedModel, teacher: PreTrainedModel, kept: Tensor) -> None:
+    "`kept` are the teacher's dimensions that the student has."
+    ours, theirs = ARCHITECTURES[student.config.model_type], ARCHITECTURES[teacher.config.model_type]
+    for block, source in zip(blocks(student), blocks(teacher), strict=True):
+        for unit, origin in ((ours.heads, theirs.heads), (ours.neurons, theirs.neurons)):
+            for path, other in zip(unit.makers, origin.makers, strict=True):
+                _copy(block.get_submodule(path), source.get_submodule(other), inputs=kept)
+            _copy(block.get_submodule(unit.reader), source.get_submodule(origin.reader), kept)
+        for path, other in zip(ours.norms, theirs.norms, strict=True):
+            _copy(block.get_submodule(path), source.get_submodule(other), kept)
 
 
 @torch.no_grad()
 def start_slim(student: Any, teacher: PreTrainedModel, ids: list[int], tokens: Tokens, order: Any, loss: Any) -> None:
-    """`tokens` are some rows in the student's pieces, and `order` has the teacher's output for each of the student's.
-    `loss` compares outputs with the teacher's own. This uses `teacher` up."""
-    config, paths, ours = student.config, ARCHITECTURES[teacher.config.model_type], ARCHITECTURES["electra"]
-    theirs = replace(tokens, fields=tokens.fields | {"input_ids": np.array(ids, np.int32)[tokens.fields["input_ids"]]})
-    said = torch.from_numpy(network_for(teacher).outputs(theirs))
+    """`tokens` are some rows in the student's vocabulary, and `order` has the teacher's output for each of the
+    student's. `loss` compares outputs with the teacher's own. This prunes `teacher` in place."""
+    config = student.config
+    teacher_ids = np.array(ids, np.int32)[tokens.fields["input_ids"]]
+    teacher_tokens = replace(tokens, fields=tokens.fields | {"input_ids": teacher_ids})
+    logits = torch.from_numpy(network_for(teacher).outputs(teacher_tokens))
+
     keep_layers(teacher, [*range(config.num_hidden_layers - 1), len(blocks(teacher)) - 1])
-    few = np.arange(min(len(tokens), 256))
-    scores = importance(teacher, theirs.select(few), said[few], loss)
+    sample = np.arange(min(len(tokens), _RANKING_ROWS))
+    scores = importance(teacher, teacher_tokens.select(sample), logits[sample], loss)
     for kind, count in (("heads", config.num_attention_heads), ("neurons", config.intermediate_size)):
         keep_units(teacher, kind, scores[kind].topk(count).indices.sort().values.tolist())
     kept = scores["dimensions"].sum(0).topk(config.hidden_size).indices.sort().values
+
     _start_embeddings(student, teacher, ids, kept, tokens)
-    for block, source in zip(blocks(student), blocks(teacher), strict=True):
-        for unit, origin in ((ours.heads, paths.heads), (ours.neurons, paths.neurons)):
-            for path, other in zip(unit.makers, origin.makers, strict=True):
-                _copy(block.get_submodule(path), source.get_submodule(other), inputs=kept)
-            _copy(block.get_submodule(unit.reader), source.get_submodule(origin.reader), kept)
-        for path, other in zip(ours.norms, paths.norms, strict=True):
-            _copy(block.get_submodule(path), source.get_submodule(other), kept)
+    _copy_blocks(student, teacher, kept)
     nn.init.eye_(student.classifier.dense.weight)
-    _fit(student.classifier.out_proj, torch.from_numpy(head_features(student, tokens)), said[:, order])
+    _fit_ridge(student.classifier.out_proj, torch.from_numpy(head_features(student, tokens)), logits[:, order])
 
 
 def start_student(
     student: PreTrainedModel, tokenizer: Any, teacher: Source, objective: Objective, tokens: Tokens
 ) -> None:
     "Give `student` its first weights. `tokens` are some of its training rows."
-    model, whole = float_model(teacher, str(student.device)).eval(), load_tokenizer(teacher)
-    ids = whole.convert_tokens_to_ids(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
+    model = float_model(teacher, str(student.device)).eval()
+    teacher_tokenizer = load_tokenizer(teacher)
+    ids = teacher_tokenizer.convert_tokens_to_ids(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
     ids = [index or 0 for index in ids]  # One of `new_tokens` may be unknown to the teacher.
     if isinstance(student.config, StaticConfig):
-        framed = whole("a", return_special_tokens_mask=True)
-        own = np.flatnonzero(np.logical_not(framed.special_tokens_mask))
-        return start_static(student, model, ids, [framed.input_ids[: own[0]], framed.input_ids[own[-1] + 1 :]])
+        framed = teacher_tokenizer("a", return_special_tokens_mask=True)
+        text = np.flatnonzero(np.logical_not(framed.special_tokens_mask))
+        start_static(student, model, ids, [framed.input_ids[: text[0]], framed.input_ids[text[-1] + 1 :]])
+        return
 
-    def loss(outputs: Tensor, said: Tensor) -> Tensor:
-        return objective.imitation_loss(outputs, said[None], said.new_ones(1), 1)
+    def loss(outputs: Tensor, logits: Tensor) -> Tensor:
+        return objective.imitation_loss(outputs, logits[None], logits.new_ones(1), 1)
 
     order = require_head(teacher, objective.labels, "teacher", objective.problem_type)[: student.config.num_labels]
     start_slim(student, model, ids, tokens, order, loss)

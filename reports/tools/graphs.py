@@ -13,11 +13,11 @@ from qresearch.backends.onnx.written import written_model
 from qresearch.models.architectures import ARCHITECTURES
 from qresearch.models.tokens import ragged
 from qresearch.models.toys import toy_model
-from qresearch.quantization.recipe import plain_recipe, with_input_grids
+from qresearch.quantization.schemes import plain_schemes, with_input_grids
 from qresearch.serving.model import Runner
 
 # Speed does not depend on what a model has learnt. So each is a classifier of MiniLM's size, with random weights and
-# random tokens. Both graphs get the same `int8` recipe. EmbBERT is not among them: its convolution depends on the
+# random tokens. Both graphs get the same `int8` schemes. EmbBERT is not among them: its convolution depends on the
 # row's length, and cannot be traced.
 _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12}
 
@@ -32,10 +32,10 @@ def graph_speeds(model: PreTrainedModel, threads: int, rounds: int, rows: int) -
     "Rows a second in each round, for `many rows` and `one row`, and for each graph."
     chance = np.random.default_rng(0)
     ids = [chance.integers(5, 150, length) for length in chance.integers(8, 48, rows)]
-    recipe = with_input_grids(
-        model.eval(), plain_recipe(model, 8), ragged([{"input_ids": row} for row in ids]), "fixed", False
+    schemes = with_input_grids(
+        model.eval(), plain_schemes(model, 8), ragged([{"input_ids": row} for row in ids]), "fixed", False
     )
-    graphs = {"hand-written": written_model(model, recipe, False), "traced": traced_model(model, recipe, False)}
+    graphs = {"hand-written": written_model(model, schemes, False), "traced": traced_model(model, schemes, False)}
     runners = {name: Runner(graph.SerializeToString(), threads) for name, graph in graphs.items()}
     found: dict[str, Any] = {work: {name: [] for name in graphs} for work in ("many rows", "one row")}
     for _, (work, speeds), (name, runner) in product(range(rounds + 1), found.items(), runners.items()):
