@@ -8,7 +8,7 @@ __all__ = ['onnxruntime', 'start_session', 'Runner', 'Model']
 # %% ../../nbs/api/serving/model.ipynb #5257ab2f
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -126,7 +126,7 @@ class Model:
     has_labels = False
     needs_offsets = False
 
-    def __init__(self, about: dict[str, Any], labels: list[str], tokenizer: TextTokenizer, runner: Any) -> None:
+    def __init__(self, about: Mapping[str, Any], labels: list[str], tokenizer: TextTokenizer, runner: Any) -> None:
         self.about = about
         self.labels = labels
         self.tokenizer = tokenizer

@@ -6,6 +6,7 @@
 __all__ = ['prompted', 'Encoder']
 
 # %% ../../nbs/api/serving/vectors.ipynb #88cffe3b
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from .model import Model
 
 # %% ../../nbs/api/serving/vectors.ipynb #1450c35b
-def prompted(texts: list[str], kind: str, about: dict[str, Any]) -> list[str]:
+def prompted(texts: list[str], kind: str, about: Mapping[str, Any]) -> list[str]:
     "`kind` is `query` or `document`."
     return [about["prompts"][kind] + text for text in texts]
 
