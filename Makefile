@@ -17,8 +17,8 @@ test: $(READY)  ## Lint, the source notebooks, and the quick tests
 	@$(MAKE) --no-print-directory -j2 lint notebooks
 	$(PYTEST) -m "not slow"
 
-test-slow: $(READY)  ## The other tests. With UNTIL, in seconds since 1970, those that would start later are skipped
-	$(PYTEST) -m slow $(if $(UNTIL),--until $(UNTIL))
+test-slow: $(READY)  ## The other tests
+	$(PYTEST) -m slow
 
 test-gpu: $(READY)  ## The tests of devices, on a real one: make test-gpu DEVICE=mps
 	$(BIN)/pytest -q tests/test_devices.py tests/test_cuda.py --device $(or $(DEVICE),cuda)

@@ -26,6 +26,7 @@ SOURCE = ROOT / "build/site-source"
 API = ROOT / "nbs/api"
 # A chapter has a folder's notebooks: first those named, in that order, and then the rest.
 CHAPTERS = {
+    "A run": ("runs", "entry request resolve defaults spec train prune quantize measure runner identity store"),
     "Pruning": ("sparsity", "masks calibration oneshot schedules callback structured census pruning"),
     "Quantization": ("quantization", "grids gptq activations schemes vocabulary bnb"),
     "Training": ("training", "fit arguments trainer head_start distillation students probes plugin monitor"),

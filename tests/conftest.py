@@ -2,7 +2,6 @@ import gc
 import os
 import random
 import tempfile
-import time
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
@@ -55,17 +54,11 @@ def quick_measures():
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="a real accelerator for tests/test_devices.py, in place of its stand-in")
-    parser.addoption("--until", type=float, help="seconds since 1970, after which only tests on real data start")
 
 
 def pytest_collection_modifyitems(items):
     """The files that start other processes go first, so that no worker is left with one of them at the end."""
     items.sort(key=lambda item: item.path.stem not in ("test_notebooks", "test_scale"))
-
-
-def pytest_runtest_setup(item):
-    if time.time() > (item.config.getoption("until") or float("inf")) and "real_data" not in item.fixturenames:
-        pytest.skip("out of time")
 
 
 @pytest.fixture
