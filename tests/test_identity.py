@@ -11,6 +11,7 @@ from conftest import ROOT
 from helpers import counting_steps, interrupted_after, spec_for
 
 import qresearch as qr
+from qresearch.config.migrate import FIRST_VALUES
 from qresearch.runs import choice
 
 
@@ -73,3 +74,7 @@ def test_an_experiment_tries_its_models_at_its_first_step_and_not_before(short, 
         assert not steps and experiment.config.model == "auto"
         experiment.train()
     assert steps == [0, 1, 2] * 3 and experiment.config.model in (first, second) and experiment.path.is_dir()
+
+
+def test_every_parameter_has_a_value_for_the_runs_that_were_stored_without_it():
+    assert FIRST_VALUES.keys() == qr.Config().to_dict().keys()
