@@ -177,7 +177,7 @@ def test_the_most_sensitive_layers_keep_more_bits(finished, dense):
         ] * 7
         assert run.result["variants"][name]["bytes"] > dense.result["variants"][name]["bytes"]
     assert distance(run, "int4") < distance(dense, "int4")
-    assert "layer rounded alone" in run.report().save().read_text()
+    assert "layer quantized alone" in run.report().save().read_text()
 
 
 def test_a_quantized_regressor_answers_in_the_users_units(quick):

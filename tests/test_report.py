@@ -22,16 +22,16 @@ def test_the_report_opens_with_the_measured_answer(dense):
     rivals = ["majority", "tfidf", "frozen"]
     assert list(rows) == ["dense", "bnb8", "nf4", "fp4", "int8", "int4", *rivals]
     assert rows["majority"][1].startswith("50.0")
-    assert rows["dense"][1] == "100.0 (100.0 to 100.0)" and "An interval without width" in page.text
+    assert rows["dense"][1] == "100.0 (100.0 to 100.0)" and "An interval of zero width" in page.text
     assert rows["bnb8"][6] == f"{result['variants']['bnb8']['speedup']:.2f}×"
     assert [image["alt"].split(" against ")[1] for image in page("img")] == [
         "weight files (MB)",
-        "prediction speed (rows/s)",
-        "zeros in the pruned layers (%)",
+        "throughput (rows/s)",
+        "sparsity of the pruned layers (%)",
         "optimizer step",
         "optimizer step",
         "predicted label",
-        "probability of the answer (%)",
+        "confidence (%)",
         "train rows",
         "length (tokens)",
     ]

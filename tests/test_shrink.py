@@ -119,7 +119,7 @@ def test_when_nothing_meets_the_budget_the_nearest_are_shown(again):
     assert (
         fast.best is None and fast.config is None and not fast.met and outcomes(fast)["embbert"].endswith("slow to win")
     )
-    assert "Nothing met the budget" in page(fast) and "The nearest, on the validation rows" in page(fast)
+    assert "Nothing met the budget" in page(fast) and "The nearest, on the validation set" in page(fast)
 
 
 def test_a_winner_that_misses_on_the_reported_rows_is_said_to(again):

@@ -91,12 +91,11 @@ def test_settings_are_compared_with_one_another(swept):
 
 
 def test_seeds_that_agree_still_have_the_noise_of_the_rows(swept):
-    cell = next(cell for cell in swept[0].result["cells"] if cell["values"] == {"sparsity": 0.9, "seed": 0})
-    lines = summarize(swept[0].path, [cell | {"seed": seed} for seed in range(3)], [])["lines"]
+    cell = next(cell for cell in swept[0].record.finished if cell.values == {"sparsity": 0.9, "seed": 0})
+    lines = summarize(swept[0].path, [cell.model_copy(update={"seed": seed}) for seed in range(3)], []).lines
     for line in lines:
-        stored = cell["variants"][line["variant"]]
-        np.testing.assert_allclose(line["score"]["interval"], stored["interval"])
-    assert any(np.ptp(line["score"]["interval"]) > 0.1 for line in lines)
+        np.testing.assert_allclose(line.score.interval, cell.variants[line.variant].interval)
+    assert any(np.ptp(line.score.interval) > 0.1 for line in lines)
 
 
 def test_scores_from_different_rows_share_no_table_and_no_column(short):
@@ -171,7 +170,7 @@ def test_a_failed_cell_is_recorded_and_tried_again_while_the_rest_go_on(short):
     axes = short | {"lr": [1e30, 3e-3], "max_grad_norm": 0}
     study = qr.sweep(**axes)
     assert [cell["lr"] for cell in study.failed] == [1e30] and list(study.table.lr) == [3e-3]
-    assert "1 of 2 cells failed" in soup(study).text and "not finite" in soup(study).text
+    assert "1 of 2 runs failed" in soup(study).text and "not finite" in soup(study).text
     with counting_steps() as steps:
         assert len(qr.sweep(**axes).failed) == 1 and 0 < len(steps) < 8
 
@@ -181,7 +180,7 @@ def test_a_failed_cell_is_recorded_and_tried_again_while_the_rest_go_on(short):
     [
         ({"seeds": [0, 1]}, "Did you mean 'seed'"),
         ({"sparsity": [0.5, 1.5]}, "below 1"),
-        ({"task": "sample,missing.csv"}, "No cell can run with task=missing.csv"),
+        ({"task": "sample,missing.csv"}, "No combination can run with task=missing.csv"),
         ({"workers": -1}, "workers must be"),
         ({"backend": "slurm"}, "backend must be"),
     ],

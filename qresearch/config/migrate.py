@@ -6,6 +6,7 @@
 __all__ = ['FORMAT', 'FIRST_VALUES', 'hashed_values', 'migrate']
 
 # %% ../../nbs/api/config/migrate.ipynb #16c8757d
+import re
 from typing import Any
 
 # %% ../../nbs/api/config/migrate.ipynb #c87c5859
@@ -64,17 +65,71 @@ def _run(stored: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _result(stored: dict[str, Any]) -> dict[str, Any]:
+def _with_config(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"config": _config(stored["config"], stored["config"].get("defaults"))}
+
+# %% ../../nbs/api/config/migrate.ipynb #c96f9b12
+_FIRST_LOSSES = ("loss", "perplexity")
+
+
+def _model(stored: dict[str, Any] | None) -> dict[str, Any] | None:
+    return stored and {"ship_bytes": None} | stored
+
+
+def _result(stored: dict[str, Any]) -> dict[str, Any]:
+    metrics = stored["variants"][stored["main"]]["metrics"]
+    losses = [name for name in metrics if name in _FIRST_LOSSES]
+    result: dict[str, Any] = {
+        "choice": None,
+        "losses": losses,
+        "code": {},
+        "references": {},
+        "temperature": None,
+    } | _with_config(stored)
+    result["baseline"] = _model(stored["baseline"])
+    result["variants"] = {name: _model(variant) for name, variant in stored["variants"].items()}
+    splits = {name: {"in_windows": 0.0} | split for name, split in stored["data"]["splits"].items()}
+    result["data"] = stored["data"] | {"splits": splits}
+    return result
+
+# %% ../../nbs/api/config/migrate.ipynb #0f91a55f
+def _cell(cell: dict[str, Any], losses: list[str]) -> dict[str, Any]:
+    if not cell["run"]:
+        return cell
+    variants = {name: _model(variant) for name, variant in cell["variants"].items()}
+    return {"is_sampled": False, "losses": losses} | cell | {"variants": variants}
+
+
+def _sweep(stored: dict[str, Any]) -> dict[str, Any]:
+    losses = [*_FIRST_LOSSES, *stored.get("losses", ())]
+    return {"differences": None} | stored | {"cells": [_cell(cell, losses) for cell in stored["cells"]]}
+
+
+def _saved_model(stored: dict[str, Any] | None) -> dict[str, Any] | None:
+    return stored and {"ship_bytes": None, "metrics": {}} | stored
+
+
+def _shrink(stored: dict[str, Any]) -> dict[str, Any]:
+    minutes = re.search(r"\bminutes='?([\d.e-]+)", stored["call"])  # The first release kept it only there.
+    asked = {"minutes": float(minutes[1]) if minutes else None, "unlabelled": None}
+    study = {"asked": asked, "baseline_seconds": None, "references": {}} | stored
+    study["budget"] = {"prefer": "size"} | stored["budget"]
+    study["reference"] = _model(stored["reference"])
+    study["baseline"] = _saved_model(stored["baseline"])
+    study["winner"] = _saved_model(stored["winner"])
+    study["models"] = [_saved_model(model) for model in stored["models"]]
+    return _with_config(study) if study["config"] else study
 
 
 def _study(stored: dict[str, Any]) -> dict[str, Any]:
     edition = stored.pop("defaults", None)
     if "key" in stored:  # A search keeps no runs, so it says what its trials share.
         stored["shared"] = {} if edition == 2 else dict(_FIRST_RELEASE)
-    return _result(stored) if stored.get("config") else stored
+    if "cells" in stored:
+        return _sweep(stored)
+    return _shrink(stored) if "budget" in stored else stored
 
-
+# %% ../../nbs/api/config/migrate.ipynb #a7c3b7ba
 _FROM_FORMAT_1 = {"run.json": _run, "result.json": _result, "study.json": _study}
 
 
@@ -82,4 +137,7 @@ def migrate(stored: dict[str, Any], file_name: str) -> dict[str, Any]:
     "What the file `file_name` holds, in today's format. Raises `KeyError` if it lacks what its format always has."
     if stored["format"] == 1 and file_name in _FROM_FORMAT_1:
         stored = _FROM_FORMAT_1[file_name](dict(stored))
+    if file_name in _FROM_FORMAT_1 and stored.get("config"):
+        later = {name: value for name, value in FIRST_VALUES.items() if name not in stored["config"]}
+        stored = stored | {"config": stored["config"] | later}
     return stored | {"format": FORMAT}

@@ -11,64 +11,85 @@ from typing import Any
 
 import yaml
 
-from ..config.files import Result
 from ..config.parameters import without_folders
-from ..objectives.table import kind_of
-from .answer import compared, shipped, verdict
+from ..objectives.table import report_of
+from .answer import verdict
 from .exports import markdown_code, markdown_table, markdown_text
 from .run import repeat_call
 from .style import megabytes, metric_name, points, span, speed
+from ..results.run import RunResult, StartingModel, split_name
 
 # %% ../../nbs/api/report/card.ipynb #5dd1adad
-def _scores(result: Result) -> str:
-    metric = result["metric"]
+def _scores(result: RunResult) -> str:
+    metric = result.main_metric
     rows = [
-        [name, points(found["metrics"][metric], metric=metric), span(found["interval"], metric=metric)]
-        + [megabytes(shipped(found)), speed(found["examples_per_second"]), f"{found['sparsity']:.0%}"]
-        for name, found in compared(result).items()
+        [
+            name,
+            points(variant.metrics[metric.name], metric=metric),
+            span(variant.interval, metric=metric),
+            megabytes(variant.size),
+            speed(variant.examples_per_second),
+            f"{variant.sparsity:.0%}",
+        ]
+        for name, variant in result.measured.items()
     ]
-    return markdown_table(["variant", metric_name(metric), "95% interval", "MB", "rows/s", "zeros in the blocks"], rows)
+    return markdown_table(["variant", metric_name(metric.name), "95% interval", "MB", "rows/s", "sparsity"], rows)
 
 
-def _metadata(result: Result, variant: str) -> dict[str, Any]:
-    "The Hub takes only its own ids as a `base_model`."
-    data, model = result["data"], result["model"]
-    name = re.sub(r"[^\w.-]+", "-", data["name"])  # Some viewers show the metadata as Markdown.
-    pipeline = kind_of(result).pipeline_tag
+def _metadata(result: RunResult, variant: str) -> dict[str, Any]:
+    dataset = re.sub(r"[^\w.-]+", "-", result.data.name)  # Some viewers show the metadata as Markdown.
+    pipeline = report_of(result).pipeline_tag
     scores = {
         "task": {"type": pipeline},
-        "dataset": {"name": name, "type": name, "split": data["reported_on"]},
-        "metrics": [{"type": kind, "value": value} for kind, value in result["variants"][variant]["metrics"].items()],
+        "dataset": {"name": dataset, "type": dataset, "split": result.data.reported_on},
+        "metrics": [{"type": name, "value": value} for name, value in result.variants[variant].metrics.items()],
     }
-    return ({"base_model": model["name"]} if model.get("on_hub") else {}) | {
+    metadata = {
         "pipeline_tag": pipeline,
-        "tags": ["qresearch", data["objective"]],
-        "metrics": [result["metric"]],
-        "model-index": [{"name": f"{name}-{variant}", "results": [scores]}],
+        "tags": ["qresearch", result.data.objective],
+        "metrics": [result.metric],
+        "model-index": [{"name": f"{dataset}-{variant}", "results": [scores]}],
     }
+    # The Hub takes only its own ids as a base model.
+    return {"base_model": result.model.name, **metadata} if result.model.on_hub else metadata
 
 
-def _name(model: dict[str, Any]) -> str:
-    "A Hub id whole, and of a folder its last part."
-    return model["name"] if model.get("on_hub") else without_folders({"model": model["name"]})["model"]
+def _name(model: StartingModel) -> str:
+    "A Hub id, or the last part of a path."
+    return model.name if model.on_hub else without_folders({"model": model.name})["model"]
 
 
-def _call(result: Result) -> str:
-    config = without_folders(result["config"]) | {"data": None}
-    if result["model"].get("on_hub"):
-        config["model"] = result["model"]["name"]
+def _call(result: RunResult) -> str:
+    config = without_folders(result.config) | {"data": None}
+    if result.model.on_hub:
+        config["model"] = result.model.name
     return repeat_call(config)
 
 
-def _limits(result: Result) -> list[str]:
+def _facts(result: RunResult) -> list[str]:
+    data, model, environment = result.data, result.model, result.environment
+    sizes = ", ".join(f"{split_name(split)} {rows:,}" for split, rows in data.rows.items())
+    facts = [
+        f"It started from {_name(model)}, revision {model.revision}, with method {result.config['method']}.",
+        f"Data: {data.name} ({sizes} rows).",
+    ]
+    if data.labels:
+        facts.append(f"Labels: {', '.join(data.labels)}.")
+    hardware = f"{environment['threads']} threads of {environment['processor']}"
+    if environment["gpu"]:
+        hardware += f", and {environment['gpu']}"
+    return [*facts, f"Measured with {hardware}."]
+
+
+def _limits(result: RunResult) -> list[str]:
     limits = []
-    if result["data"]["subset"]:
+    if result.data.subset:
         limits.append("The data files are a subset, so the score is not comparable with published ones.")
-    if result["config"].get("selection_only"):
+    if result.config["selection_only"]:
         limits.append("These scores are from the validation set, which flatters whatever was chosen on it.")
-    if result["data"]["limited"]:
-        limits.append(f"The run was limited to {result['config']['limit']} rows of each split.")
-    if result["notes"]:
+    if result.data.limited:
+        limits.append(f"The run was limited to {result.config['limit']} rows of each split.")
+    if result.notes:
         limits.append("The run's report has notes that bear on these scores.")
     limits.append("It was scored on these rows only, and not checked for bias or for texts of another kind.")
     return [*limits, "The terms of the starting model and of the data apply to it."]
@@ -82,27 +103,25 @@ def _use(has_script: bool) -> str:
     )
 
 
-def model_card(result: Result, variant: str | None = None, has_script: bool = False) -> str:
+def _bullets(items: list[str]) -> str:
+    return "\n".join(f"- {markdown_text(item)}" for item in items)
+
+
+def model_card(result: RunResult, variant: str | None = None, has_script: bool = False) -> str:
     "`has_script` says that the folder has a predict.py."
-    data, model, environment = result["data"], result["model"], result["environment"]
-    facts = [
-        f"It started from {_name(model)}, revision {model['revision']}, with method {result['config']['method']}.",
-        f"Data: {data['name']} ({', '.join(f'{name} {rows:,}' for name, rows in data['rows'].items())} rows).",
-        *([f"Labels: {', '.join(data['labels'])}."] if data["labels"] else []),
-        f"Measured with {environment['threads']} threads of {environment['processor']}"
-        + (f", and {environment['gpu']}." if environment["gpu"] else "."),
-    ]
+    result = RunResult.model_validate(result)
+    title = f"{_name(result.model)} on {result.data.name}"
     parts = [
-        f"---\n{yaml.safe_dump(_metadata(result, variant or result['main']), sort_keys=False)}---",
-        "# " + markdown_text(f"{_name(model)} on {data['name']}" + (f": {variant}" if variant else "")),
+        f"---\n{yaml.safe_dump(_metadata(result, variant or result.main), sort_keys=False)}---",
+        "# " + markdown_text(f"{title}: {variant}" if variant else title),
         markdown_text(verdict(result)),
         _scores(result).rstrip(),
         "## Use",
         _use(has_script),
         "## How it was made",
-        "\n".join(f"- {markdown_text(fact)}" for fact in facts),
+        _bullets(_facts(result)),
         markdown_code(_call(result), "python"),
         "## Limits",
-        "\n".join(f"- {markdown_text(limit)}" for limit in _limits(result)),
+        _bullets(_limits(result)),
     ]
     return "\n\n".join(parts) + "\n"

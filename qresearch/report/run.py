@@ -9,11 +9,10 @@ __all__ = ['repeat_call', 'run_report']
 from pathlib import Path
 from typing import Any
 
-from ..config.files import Result
 from ..config.parameters import changed_values
-from ..objectives.base import Evidence, Listing
-from ..objectives.table import kind_of
-from .answer import all_scores, answer, compared
+from ..objectives.parts.report import Evidence, Listing
+from ..objectives.table import report_of
+from .answer import all_scores, answer
 from qresearch.report.compression import (
     quantized_details,
     score_against_size,
@@ -22,40 +21,40 @@ from qresearch.report.compression import (
     zeros_figure,
 )
 from .evidence import balance, lengths, show_evidence
-from .learning import learning_curves, starting_point
+from .learning import learning_curves, starting_score, why_this_model
 from .page import Html, Report, bullets, how_to_repeat, join, note, section, table, tag
-from .style import change_cell, kilobytes, megabytes, metric_name, score_cell, side_by_side
+from .style import change_cell, kilobytes, megabytes, score_cell, score_header, side_by_side
+from ..results.run import RunResult, split_name
 
 # %% ../../nbs/api/report/run.ipynb #c9666737
-def _changed_answers(result: Result) -> Evidence:
-    found, reference, data = Evidence(), result["reference"], result["data"]
-    for name, changed in ((name, each["changed"]) for name, each in compared(result).items() if each.get("changed")):
-        rows = [[row[key] for key in ("row", "texts", "label", "before", "after")] for row in changed["examples"]]
-        counted = f"{changed['count']:,} of {data['rows'][data['reported_on']]:,} rows"
-        lead = f"{name} differs from {reference}{kind_of(result).change_rule} on {counted}."
-        found += [lead + " These moved most:" * bool(rows), Listing(["row", "text", "truth", reference, name], rows)]
-    return found
-
-
-def _alternatives(result: Result) -> Html:
-    metric = result["metric"]
+def _alternatives(result: RunResult) -> Html:
+    metric = result.main_metric
     rows = [
-        [name, how, score_cell(found, metric), change_cell(found["difference"], metric)]
-        for name, variant in compared(result).items()
-        for how, found in variant.get("alternatives", {}).items()
+        [name, how, score_cell(scores.score(metric), metric), change_cell(scores.difference, metric)]
+        for name, variant in result.measured.items()
+        for how, scores in variant.alternatives.items()
     ]
-    header = ["variant", "used with", f"{metric_name(metric)} (95% interval)", f"against {result['reference']}"]
+    header = ["variant", "used with", score_header(metric), f"against {result.reference}"]
     return table(header, rows, "prose") if rows else Html()
 
 
-def _memory(result: Result) -> Html:
-    counted = {name: variant["memory"] for name, variant in compared(result).items() if variant.get("memory")}
-    if not counted:
+def _compression(result: RunResult) -> Html:
+    zeros = zeros_figure(result.variants.get("sparse"), result.structure, result.config["prune_embeddings"])
+    figures = side_by_side(score_against_size(result), score_against_speed(result), sparsity_curve(result), zeros)
+    return join([figures, _alternatives(result), quantized_details(result)])
+
+
+def _memory(result: RunResult) -> Html:
+    rows = []
+    for name, variant in result.measured.items():
+        memory = variant.memory
+        if memory:
+            sizes = memory.weights, memory.activations, memory.total, memory.activations_measured, memory.tokenizer
+            rows.append([name, *map(kilobytes, sizes)])
+    if not rows:
         return Html()
-    columns = ("weights", "activations", "total", "activations_measured", "tokenizer")
-    rows = [[name, *(kilobytes(memory[key]) for key in columns)] for name, memory in counted.items()]
     method = (
-        f"Activations are the most that is alive at once for one input of {result['config']['max_length']} tokens, "
+        f"Activations are the peak for one input of {result.config['max_length']} tokens, "
         "counted from the graph and measured in one pass. A lower max_length needs less. Weights and tokenizer are "
         "the sizes of their files; the runtime's own memory comes on top."
     )
@@ -63,21 +62,55 @@ def _memory(result: Result) -> Html:
     return join([table(header, rows), note(method)])
 
 
-def _data(result: Result) -> Html:
-    data = result["data"]
+def _learning(result: RunResult) -> Html:
+    data, training = result.data, result.training
+    metric = result.metric_named(result.config["select_by"] or result.metric)
+    choice = why_this_model(result.choice, metric) if result.choice else Html()
+    same_loss = report_of(result).trains_on_its_loss
+    curves = learning_curves(training, result.config, same_loss, data.validation_rows, data.selected_on, metric)
+    return join([choice, starting_score(training, metric), curves])
+
+
+def _changed_predictions(result: RunResult) -> Evidence:
+    evidence = Evidence()
+    for name, variant in result.measured.items():
+        if not variant.changed:
+            continue
+        lead = (
+            f"{name} differs from {result.reference}{report_of(result).change_rule} on "
+            f"{variant.changed.count:,} of {result.data.test_rows:,} rows."
+        )
+        rows = [[row.row, row.texts, row.label, row.before, row.after] for row in variant.changed.examples]
+        evidence.append(f"{lead} These changed most:" if rows else lead)
+        evidence.append(Listing(["row", "text", "label", result.reference, name], rows))
+    return evidence
+
+
+def _predictions(result: RunResult, predictions: list[dict[str, Any]]) -> Html:
+    own = show_evidence(report_of(result).evidence(result, predictions), result.main)
+    return join([own, all_scores(result), show_evidence(_changed_predictions(result), result.main)])
+
+
+def _data(result: RunResult) -> Html:
+    data = result.data
     rows = [
-        [name, f"{found['rows']:,}", f"{found['median_tokens']:.0f}", f"{found['truncated']:.1%}"]
-        for name, found in data["splits"].items()
+        [split_name(name), f"{split.rows:,}", f"{split.median_tokens:.0f}", f"{split.truncated:.1%}"]
+        for name, split in data.splits.items()
     ]
-    shared = [
-        f"{found['rows']:,} {found['split']} rows also stand in {found['also_in']}."
-        for found in data["overlap"]
-        if found["rows"]
+    overlaps = [
+        f"{overlap.rows:,} {split_name(overlap.split)} rows are also in {split_name(overlap.also_in)}."
+        for overlap in data.overlap
+        if overlap.rows
     ]
-    overlap = shared or (["No text stands in two of these splits."] if data["overlap"] else [])
-    splits, figures = table(["split", "rows", "median tokens", "truncated"], rows), (balance(result), lengths(result))
+    if data.overlap and not overlaps:
+        overlaps = ["No text is in two of these splits."]
     return join(
-        [tag("p", f"Read from {data['source']}."), splits, bullets([*data["notes"], *overlap]), side_by_side(*figures)]
+        [
+            tag("p", f"Read from {data.source}."),
+            table(["split", "rows", "median tokens", "truncated"], rows),
+            bullets([*data.notes, *overlaps]),
+            side_by_side(balance(data), lengths(data, result.config["max_length"])),
+        ]
     )
 
 
@@ -87,40 +120,29 @@ def repeat_call(config: dict[str, Any]) -> str:
     return f"qr.run({', '.join(f'{name}={value!r}' for name, value in given.items() if name != 'out')})"
 
 
-def _repeat(result: Result) -> Html:
-    training = result["training"]
-    facts = {"model revision": result["model"]["revision"], "data fingerprint": result["data"]["fingerprint"]}
-    if training["steps"]:
+def _repeat(result: RunResult) -> Html:
+    training = result.training
+    facts = {"model revision": result.model.revision, "data fingerprint": result.data.fingerprint}
+    if training.steps:
         facts["training"] = (
-            f"{training['path']} batches in {training['precision']}, {training['trainable_parameters']:,} trainable "
-            f"parameters, peak memory {megabytes(training['peak_bytes'])} MB"
+            f"{training.path} batches in {training.precision}, {training.trainable_parameters:,} trainable "
+            f"parameters, peak memory {megabytes(training.peak_bytes)} MB"
         )
-    every = table(["parameter", "value"], [[name, repr(value)] for name, value in result["config"].items()], "prose")
-    own = note(f"Register these first: {', '.join(result['code'])}.") if result.get("code") else ""
-    repeat = how_to_repeat(repeat_call(result["config"]), facts | result["environment"])
-    return join([own, repeat, tag("details", tag("summary", "Every parameter"), every)])
+    registered = note(f"Register these first: {', '.join(result.code)}.") if result.code else ""
+    repeat = how_to_repeat(repeat_call(result.config), facts | result.environment)
+    parameters = table(["parameter", "value"], [[name, repr(value)] for name, value in result.config.items()], "prose")
+    return join([registered, repeat, tag("details", tag("summary", "Every parameter"), parameters)])
 
 # %% ../../nbs/api/report/run.ipynb #b311d032
-def run_report(result: Result, predictions: list[dict[str, Any]], path: Path) -> Report:
+def run_report(result: RunResult, predictions: list[dict[str, Any]], path: Path) -> Report:
     "`predictions` are those of the run's main variant."
-
-    main, objective = result["main"], kind_of(result)
-    figures = [score_against_size(result), score_against_speed(result), sparsity_curve(result)]
-    figures.append(
-        zeros_figure(result["variants"].get("sparse"), result["structure"], result["config"]["prune_embeddings"])
-    )
-    validation = result["data"]["rows"].get("selection", 0), result["data"]["selected_on"]
-    curves = learning_curves(result["training"], result["config"], objective.trains_on_its_loss, *validation)
-    answers = [show_evidence(objective.evidence(result, predictions), main), all_scores(result)]
     sections = {
         "answer": answer(result),
-        "compression": section(
-            "What compression costs", side_by_side(*figures), _alternatives(result), quantized_details(result)
-        ),
+        "compression": section("What compression costs", _compression(result)),
         "memory": section("Memory", _memory(result)),
-        "learning": section("Learning", starting_point(result), curves),
-        "answers": section("The answers", *answers, show_evidence(_changed_answers(result), main)),
+        "learning": section("Learning", _learning(result)),
+        "answers": section("Predictions", _predictions(result, predictions)),
         "data": section("The data", _data(result)),
         "repeat": section("Repeat this run", _repeat(result)),
     }
-    return Report(f"{result['model']['name']} on {result['data']['name']}", sections, path)
+    return Report(f"{result.model.name} on {result.data.name}", sections, path)

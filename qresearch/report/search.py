@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ..config.files import Result
 from ..config.settings import spelled
 from .page import Html, Report, headline, how_to_repeat, join, section, table, tag
 from qresearch.report.style import (
-    factor,
     figure,
     metric_name,
     nth_look,
@@ -24,8 +22,9 @@ from qresearch.report.style import (
     score_label,
     side_by_side,
     span,
-    widthless,
+    zero_width_caution,
 )
+from ..results.studies import SearchResult, Trial
 
 # %% ../../nbs/api/report/search.ipynb #cdd61f8a
 _LOOKS = {"finished": nth_look(0), "stopped": nth_look(3)}
@@ -35,71 +34,79 @@ def _shown(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else spelled(value)
 
 
-def search_verdict(result: Result) -> str:
-    trials, metric = result["trials"], result["metric"]
-    best, first = trials[result["best"]], trials[0]
-    values = ", ".join(f"{name}={_shown(value)}" for name, value in best["values"].items())
+def search_verdict(result: SearchResult) -> str:
+    metric, best, first = result.main_metric, result.trials[result.best], result.trials[0]
+    assert best.score is not None and best.interval is not None
+    values = ", ".join(f"{name}={_shown(value)}" for name, value in best.values.items())
     verdict = (
-        f"The best of {len(trials)} trials has {values}. On {result['rows']:,} validation rows "
-        f"({result['selected_on']}) it scores {points(best['score'], metric=metric)} {metric_name(metric)} "
-        f"({span(best['interval'], metric=metric)})"
+        f"The best of {len(result.trials)} trials has {values}. On {result.rows:,} validation rows "
+        f"({result.selected_on}) it scores {points(best.score, metric=metric)} {metric_name(metric.name)} "
+        f"({span(best.interval, metric=metric)})"
     )
-    if result["first_is_given"] and first["state"] == "finished":
-        given = points(first["score"], metric=metric)
-        verdict += "; it is the run as given" if first is best else f", and the run as given {given}"
-    finished = [trial for trial in trials if trial["state"] == "finished"]
-    ties = len({repr(trial["values"]) for trial in finished if trial["score"] == best["score"]})
-    tied = [f"It is the first of {ties} with that score; select_by='loss' tells trials apart more finely."] * (ties > 1)
-    return " ".join([f"{verdict}.", *tied, *widthless([best["interval"]])])
+    if result.first_is_given and first is best:
+        verdict += "; it is the run as given"
+    elif result.first_is_given and first.state == "finished" and first.score is not None:
+        verdict += f", and the run as given {points(first.score, metric=metric)}"
+    sentences = [f"{verdict}."]
+    tied = {repr(trial.values) for trial in result.trials if trial.state == "finished" and trial.score == best.score}
+    if len(tied) > 1:
+        sentences.append(
+            f"It is the first of {len(tied)} with that score; select_by='loss' tells trials apart more finely."
+        )
+    return " ".join([*sentences, *zero_width_caution([best.interval])])
 
 
-def _against(result: Result, name: str) -> Html:
-    stated, metric = result["space"][name], result["metric"]
-    is_range = ".." in stated and "/" not in stated
+def _score_against(result: SearchResult, parameter: str) -> Html:
+    space, metric = result.space[parameter], result.main_metric
+    is_range = ".." in space and "/" not in space
 
     def draw(axes: Axes) -> None:
         for state, style in _LOOKS.items():
-            if found := [trial for trial in result["trials"] if trial["state"] == state and trial["score"] is not None]:
-                xs = [trial["values"][name] if is_range else _shown(trial["values"][name])[-20:] for trial in found]
-                axes.plot(
-                    xs, [factor(metric) * trial["score"] for trial in found], linestyle="none", label=state, **style
-                )
-        if stated.endswith(":log"):
+            xs, scores = [], []
+            for trial in result.trials:
+                if trial.state == state and trial.score is not None:
+                    value = trial.values[parameter]
+                    xs.append(value if is_range else _shown(value)[-20:])
+                    scores.append(metric.scale * trial.score)
+            if scores:
+                axes.plot(xs, scores, linestyle="none", label=state, **style)
+        if space.endswith(":log"):
             axes.set_xscale("log")
-            low, high = map(float, stated.removesuffix(":log").split(".."))
-            marks = np.geomspace(low, high, 5)  # The trials may lie between two powers of ten.
-            axes.set_xticks(marks, [f"{float(f'{mark:.2g}'):g}" for mark in marks])
+            low, high = map(float, space.removesuffix(":log").split(".."))
+            ticks = np.geomspace(low, high, 5)  # The trials may lie between two powers of ten.
+            axes.set_xticks(ticks, [f"{float(f'{tick:.2g}'):g}" for tick in ticks])
             axes.minorticks_off()
 
-    return figure(draw, f"Searched in {stated}. A stopped trial shows its last score.", name, score_label(metric))
+    return figure(draw, f"Searched in {space}. A stopped trial shows its last score.", parameter, score_label(metric))
 
 
-def _trials(result: Result) -> Html:
-    def state(trial: dict[str, Any]) -> str:
-        stopped = trial["state"] == "stopped" and trial["curve"]
-        return (
-            f"stopped at {trial['curve'][-1][0] / result['parts']:.0%}" if stopped else trial["error"] or trial["state"]
-        )
-
-    rows = [
-        [number, *(_shown(trial["values"][name]) for name in result["space"])]
-        + ["" if trial["score"] is None else points(trial["score"], metric=result["metric"]), state(trial)]
-        for number, trial in enumerate(result["trials"], 1)
-    ]
-    return table(["trial", *result["space"], metric_name(result["metric"]), "state"], rows, "prose")
+def _state(trial: Trial, parts: int) -> str:
+    if trial.state == "stopped" and trial.curve:
+        last_part, _ = trial.curve[-1]
+        return f"stopped at {last_part / parts:.0%}"
+    return trial.error or trial.state
 
 
-def search_report(result: Result, path: Path) -> Report:
-    saved = "\n".join([f"[{result['name']}]", *(f"{name} = {text}" for name, text in result["section"].items())])
+def _trials(result: SearchResult) -> Html:
+    rows = []
+    for number, trial in enumerate(result.trials, 1):
+        values = [_shown(trial.values[name]) for name in result.space]
+        score = "" if trial.score is None else points(trial.score, metric=result.main_metric)
+        rows.append([number, *values, score, _state(trial, result.parts)])
+    return table(["trial", *result.space, metric_name(result.metric), "state"], rows, "prose")
+
+
+def search_report(result: SearchResult, path: Path) -> Report:
+    saved = "\n".join([f"[{result.name}]", *(f"{name} = {text}" for name, text in result.section.items())])
     caution = (
-        "The winner was picked on these rows, so they flatter it, and trials within its interval may be as good. No "
-        f"trial was scored on the reported rows; for that, run qr.run(config={result['name']!r}). It is saved in "
-        "settings.ini:"
+        "The winner was picked on the validation set, so its score there is optimistic, and trials within its interval "
+        f"may be as good. No trial was scored on the test set; for that, run qr.run(config={result.name!r}). It is "
+        "saved in settings.ini:"
     )
     sections = {
         "answer": join([headline(search_verdict(result)), tag("p", caution), tag("pre", saved)]),
-        "space": section("Each parameter", side_by_side(*(_against(result, name) for name in result["space"]))),
+        "space": section("Each parameter", side_by_side(*(_score_against(result, name) for name in result.space))),
         "trials": section("The trials", _trials(result)),
-        "repeat": section("Repeat this search", how_to_repeat(result["call"], result["environment"])),
+        "repeat": section("Repeat this search", how_to_repeat(result.call, result.environment)),
     }
-    return Report(f"A search on {result['task']}", sections, path)
+    return Report(f"A search on {result.task}", sections, path)

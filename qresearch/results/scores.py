@@ -22,7 +22,7 @@ class Record(BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         "As the JSON file has it."
-        return self.model_dump(exclude_defaults=True)
+        return self.model_dump(mode="json", exclude_defaults=True)
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any], file: Path) -> Self:
@@ -77,7 +77,7 @@ class ReplyStats(Record):
 
 
 class Scores(Record):
-    "A model's scores on one split. `interval` and `difference`, from the reference model, are the headline metric's."
+    "A model's scores on one split. `interval` and `difference`, from the reference model, are the main metric's."
 
     metrics: dict[str, float]
     interval: Interval

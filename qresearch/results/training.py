@@ -31,7 +31,7 @@ class Validation(Record):
 class Student(Record):
     "Of a model that was distilled from its own dense baseline."
 
-    lr: float
+    lr: float | None
 
 
 class Training(Record):

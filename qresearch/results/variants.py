@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['WeightCounts', 'Structure', 'QuantizedLayer', 'Recovery', 'Quantization', 'Vocabulary', 'Memory', 'ChangedRow',
-           'Changes', 'Measurement']
+           'Changes', 'SizeAndSpeed', 'Measurement']
 
 # %% ../../nbs/api/results/variants.ipynb #ac05f504
 from typing import Any
@@ -91,14 +91,23 @@ class Changes(Record):
     examples: list[ChangedRow]
 
 
-class Measurement(WeightCounts, Scores):
-    """`bytes` counts its weight files, and `ship_bytes` all the files that it needs. `speedup` and `changed` are
-    against the reference model. Only the baseline has a `source`."""
+class SizeAndSpeed(Record):
+    "`bytes` counts a model's weight files, and `ship_bytes` all the files that it needs, if those were counted."
+
+    bytes: int
+    ship_bytes: int | None
+    examples_per_second: float
+
+    @property
+    def size(self) -> int:
+        "The size that reports show."
+        return self.ship_bytes or self.bytes
+
+
+class Measurement(WeightCounts, SizeAndSpeed, Scores):
+    "`speedup` and `changed` are against the model that the others are compared with. Only a baseline has a `source`."
 
     latency_seconds: float | None
-    examples_per_second: float
-    bytes: int
-    ship_bytes: int
     memory: Memory | None
     path: str
     device: str

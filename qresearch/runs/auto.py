@@ -22,7 +22,6 @@ from ..data.splits import sample_rows
 from ..models.allocator import release_memory
 from ..models.cache import cached_arrays
 from ..objectives.base import Supervised
-from ..objectives.metrics import merit
 from ..objectives.table import OBJECTIVES
 from .choice import ALTERNATIVES, MEGABYTES, Choice, default_model, sized
 from .request import Request
@@ -55,8 +54,11 @@ def _train(spec: RunSpec) -> dict[str, np.ndarray]:
     with tempfile.TemporaryDirectory() as scratch:
         record = fit_model(replace(spec, place=Path(scratch))).record
     release_memory()
-    best = next(entry for entry in record["evaluations"] if entry["step"] == record["best_step"])
-    return {"score": np.array(best["metrics"][spec.train.select_by]), "seconds": np.array(time.perf_counter() - began)}
+    best = next(entry for entry in record.evaluations if entry.step == record.best_step)
+    return {
+        "score": np.array(best.metrics[str(spec.train.select_by)]),
+        "seconds": np.array(time.perf_counter() - began),
+    }
 
 
 def _trial(spec: RunSpec) -> dict[str, Any]:
@@ -111,9 +113,11 @@ def with_best_model(request: Request, names: list[str] | None = None) -> Request
     "`request`, with a model in place of auto. `names` are its `candidates`, if those are known."
     if not _is_auto(request):
         return request
-    trials = [_trial(_trial_spec(request.changed(model=name))) for name in names or candidates(request)]
+    specs = [_trial_spec(request.changed(model=name)) for name in names or candidates(request)]
+    trials = [_trial(spec) for spec in specs]
     choice = _stored_choice(request)
     if not choice:
-        best = max(trials, key=lambda trial: merit(trial["score"], trial["metric"]))
+        metric = specs[0].model.objective.metric(trials[0]["metric"])
+        best = max(trials, key=lambda trial: metric.merit(trial["score"]))
         choice = Choice(best["model"], f"it did best of {len(trials)} in short trials on the validation set", trials)
     return replace(request.changed(model=choice.model), choice=choice)

@@ -124,8 +124,8 @@ def caveats(spec: RunSpec, data: DataSummary, variants: Variants, devices: dict[
     notes = [
         f"The variant {name} failed ({why}). The same command tries it again." for name, why in variants.failed.items()
     ]
-    notes += [*spec.cautions, *spec.data.task.caveats, *_of_the_rows(spec, data, training["left_out"])]
-    kept_head = not spec.train.trains or any(entry.get("start") == OWN_HEAD for entry in training["evaluations"])
+    notes += [*spec.cautions, *spec.data.task.caveats, *_of_the_rows(spec, data, training.left_out)]
+    kept_head = not spec.train.trains or any(entry.start == OWN_HEAD for entry in training.evaluations)
     if model.fresh_head and model.source.labels is not None and not kept_head and not model.choice:
         notes.append("The model's head was for other labels, and was replaced by a fresh one for these.")
     if spec.prunes_in_training and spec.prune.baseline is False:

@@ -23,18 +23,26 @@ from ..config.parameters import Config, DataParameters, parse_value
 from ..config.values import is_named
 from ..data.splits import assign_splits, sample_rows
 from ..data.task import Task
-from ..objectives.base import Objective, Predictions, Replies
+from ..objectives.base import Objective
 from ..objectives.metrics import interval, resampled
+from ..objectives.parts.answers import Predictions
+from ..objectives.parts.comparisons import Replies
 from ..objectives.reading import load_task, task_for
 from ..objectives.table import OBJECTIVES, objective_on
 from ..report.answer import effect
 from ..report.page import bullets, headline, join, table
 from ..report.style import metric_name, points, score_cell, span
+from ..results.run import split_name
+from ..results.scores import Estimate, ReplyStats, Scores
 
 # %% ../../nbs/api/runs/evaluation.ipynb #8bef16cb
+def _prompts(replies: Replies) -> list[str]:
+    return [row["prompt"] for row in replies.rows]
+
+
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """`metrics` are the scores, and `metric` names the headline one. `difference` has the `value` and the paired
+    """`metrics` are the scores, and `metric` names the main one. `difference` has the `value` and the paired
     `interval` of that one, against the evaluation that this was compared with. `draws` are the bootstrap's."""
 
     objective: Objective
@@ -55,26 +63,26 @@ class Evaluation:
         cls, objective: Objective, outputs: np.ndarray, truths: np.ndarray, metric: str, against: Self | None = None
     ) -> Self:
         draws = resampled(objective.scorer(outputs, truths), len(truths))
-        found = cls(objective, outputs, truths, metric, objective.all_scores(outputs, truths), draws)
-        return replace(found, difference=found.minus(against) if against else None)
+        scored = cls(objective, outputs, truths, metric, objective.all_scores(outputs, truths), draws)
+        return replace(scored, difference=scored.minus(against).to_dict()) if against else scored
 
     def with_replies(self, replies: Replies | None, against: Self | None = None) -> Self:
-        "With the scores of what the model wrote, and among its facts their paired `differences` from `against`."
+        "With the scores of what the model generated, and among its facts their paired `differences` from `against`."
         if replies is None:
             return self
-        scores = replies.scores
-        draws = resampled(lambda rows: {name: found[rows].mean() for name, found in scores.items()}, len(replies.rows))
-        metrics = self.metrics | {name: float(found.mean()) for name, found in scores.items()}
-        found = replace(self, metrics=metrics, draws=self.draws | draws, replies=replies)
-        asked = [[row["prompt"] for row in it.replies.rows] for it in (found, against) if it and it.replies]
-        if against and asked == asked[:1] * 2:
-            differences = {name: found.minus(against, name) for name in scores}
-            return replace(found, replies=replace(replies, facts=replies.facts | {"differences": differences}))
-        return found
+        by_row = replies.scores
+        draws = resampled(lambda rows: {name: each[rows].mean() for name, each in by_row.items()}, len(replies.rows))
+        metrics = self.metrics | {name: float(each.mean()) for name, each in by_row.items()}
+        scored = replace(self, metrics=metrics, draws=self.draws | draws, replies=replies)
+        if not (against and against.replies and _prompts(against.replies) == _prompts(replies)):
+            return scored
+        differences = {name: scored.minus(against, name) for name in by_row}
+        return replace(scored, replies=replace(replies, facts=replies.facts | {"differences": differences}))
 
-    def minus(self, other: Self, metric: str | None = None) -> Result:
-        change = self.draws[metric := metric or self.metric] - other.draws[metric]
-        return {"value": self.metrics[metric] - other.metrics[metric], "interval": interval(change)}
+    def minus(self, other: Self, metric: str | None = None) -> Estimate:
+        metric = metric or self.metric
+        change = self.metrics[metric] - other.metrics[metric]
+        return Estimate(value=change, interval=interval(self.draws[metric] - other.draws[metric]))
 
     @property
     def score(self) -> float:
@@ -89,43 +97,52 @@ class Evaluation:
         return {name: interval(values) for name, values in self.draws.items()}
 
     def predictions(self) -> Predictions:
-        "For each row its number, its `label` and the model's answer."
+        "For each row its number, its `label` and the model's prediction."
         return prediction_rows(self.objective, self.outputs, self.truths)
 
-    def summary(self) -> Result:
+    def summary(self) -> Scores:
         "As result.json has it."
-        found = {"metrics": self.metrics, "interval": self.interval, "intervals": self.intervals}
-        found |= {"replies": self.replies.facts} if self.replies else {}
-        return found | ({"difference": self.difference} if self.difference else {})
+        return Scores(
+            metrics=self.metrics,
+            interval=self.interval,
+            intervals=self.intervals,
+            replies=ReplyStats(**self.replies.facts) if self.replies else None,
+            difference=Estimate(**self.difference) if self.difference else None,
+        )
 
     def __repr__(self) -> str:
-        score, reach = points(self.score, metric=self.metric), span(self.interval, metric=self.metric)
-        said = f"On {self.rows} the model scores {score} {metric_name(self.metric)} ({reach})."
-        if change := self.difference:
-            paired = span(change["interval"], True, self.metric)
-            said += f" Against the other model that is {effect(change, self.metric)}; the paired interval is {paired}."
-        return said
+        metric = self.objective.metric(self.metric)
+        score = f"{points(self.score, metric=metric)} {metric_name(self.metric)} ({span(self.interval, metric=metric)})"
+        text = f"On {self.rows} the model scores {score}."
+        if self.difference:
+            change = effect(Estimate(**self.difference), metric)
+            paired = span(self.difference["interval"], signed=True, metric=metric)
+            text += f" Against the other model that is {change}; the paired interval is {paired}."
+        return text
 
     def _repr_html_(self) -> str:
-        scores = [[metric_name(name), score_cell(self.summary(), name)] for name in self.metrics]
-        listed = table(["metric", "score (95% interval)"], scores)
+        scores, metrics = self.summary(), map(self.objective.metric, self.metrics)
+        rows = [[metric_name(metric.name), score_cell(scores.score(metric), metric)] for metric in metrics]
+        listed = table(["metric", "score (95% interval)"], rows)
         return join([headline(repr(self)), listed, bullets(self.notes)])._repr_html_()
 
 
 def prediction_rows(objective: Objective, outputs: np.ndarray, truths: np.ndarray | None = None) -> Predictions:
     labels = [None] * len(outputs) if truths is None else objective.name_targets(truths)
-    answers = enumerate(zip(labels, objective.decode(outputs), strict=True))
-    return [{"row": row} | ({} if label is None else {"label": label}) | answer for row, (label, answer) in answers]
+    rows = []
+    for row, (label, prediction) in enumerate(zip(labels, objective.decode(outputs), strict=True)):
+        rows.append({"row": row, **prediction} if label is None else {"row": row, "label": label, **prediction})
+    return rows
 
 # %% ../../nbs/api/runs/evaluation.ipynb #0f7c3a69
 def scoring_objective(predictor: Predictor, task: Task) -> Objective:
-    found = objective_on(task, predictor.objective, predictor.source, predictor.tokenizer)
-    return found.matched_to(task.labels, predictor.source)
+    objective = objective_on(task, predictor.objective, predictor.source, predictor.tokenizer)
+    return objective.matched_to(task.labels, predictor.source)
 
 
 def answer_rows(predictor: Predictor, objective: Objective, rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
     """The outputs, and the truths. They come from the code that `predict` and an exported folder run, unless what is
-    scored is no answer, as a language model's loss is not."""
+    scored is no prediction, as a language model's loss is not."""
     with predictor.answering():
         if objective.scores_answers:
             return objective.answer_rows(predictor.served, rows)
@@ -156,9 +173,11 @@ def _task_to_score(task: Any, model: Any, held_out: bool) -> tuple[Task, bool]:
     very table. With it comes whether the table was split."""
     if held_out:
         return load_task(task), True
-    if fingerprint := _trained_on(model):
+    fingerprint = _trained_on(model)
+    if fingerprint:
         with suppress(InputError):  # Too few rows to split, so it is another table.
-            if (divided := load_task(task)).fingerprint == fingerprint:
+            divided = load_task(task)
+            if divided.fingerprint == fingerprint:
                 return divided, True
     if is_named(task):
         return task_for(DataParameters(task=task), lone_split="test"), False
@@ -185,12 +204,16 @@ def evaluate(
     task, held_out = _task_to_score(task, model, split is not None or getattr(against, "held_out", False))
     reply_rows = parse_value("reply_rows", reply_rows)
     splits = assign_splits(task, parse_value("limit", limit), parse_value("seed", seed))
-    named = {"validation" if name == "selection" else name: rows for name, rows in splits.labelled().items()}
-    named |= {"dev": splits.validation} if splits.selected_on == "dev" else {}
-    if (split := split or splits.reported_on) not in named:
+    named = {split_name(name): rows for name, rows in splits.labelled().items()}
+    if splits.selected_on == "dev":
+        named["dev"] = splits.validation
+    split = split or splits.reported_on
+    if split not in named:
         raise InputError(f"{task.name} has no labelled split {split!r}. Choose from {listing(named)}.")
-    rows, metric = named[split], (task.metrics or OBJECTIVES[task.objective].metrics)[0]
-    described, fingerprint = f"{len(rows):,} {split} rows of {task.name}", digest([task.objective, rows.to_dict()])
+    rows = named[split]
+    metric = (task.metrics or OBJECTIVES[task.objective].metrics)[0]
+    described = f"{len(rows):,} {split} rows of {task.name}"
+    fingerprint = digest([task.objective, rows.to_dict()])
     if against is not None and getattr(against, "fingerprint", None) != fingerprint:
         raise InputError(
             f"against must be what qr.evaluate gave for the same {described}. Evaluate that model on them."
@@ -198,8 +221,8 @@ def evaluate(
     predictor, notes = as_predictor(model, tokenizer, task.labels, max_length, trust_remote_code, device)
     objective = scoring_objective(predictor, task)
     outputs, truths = answer_rows(predictor, objective, rows)
-    if against and objective.scores_tokens and not np.array_equal(outputs[:, 1], against.outputs[:, 1]):
-        raise InputError("The two models cut these rows into other tokens. Give both one tokenizer and max_length.")
-    found = Evaluation.of(objective, outputs, truths, metric, against)
-    found = found.with_replies(replies_of(predictor, objective, rows, reply_rows), against)
-    return replace(found, rows=described, fingerprint=fingerprint, notes=[*task.caveats, *notes], held_out=held_out)
+    if against and "perplexity" in objective.metrics and not np.array_equal(outputs[:, 1], against.outputs[:, 1]):
+        raise InputError("The two models tokenize these rows differently. Give both one tokenizer and max_length.")
+    scored = Evaluation.of(objective, outputs, truths, metric, against)
+    scored = scored.with_replies(replies_of(predictor, objective, rows, reply_rows), against)
+    return replace(scored, rows=described, fingerprint=fingerprint, notes=[*task.caveats, *notes], held_out=held_out)

@@ -26,6 +26,7 @@ from ..report.compression import zeros_figure
 from ..report.learning import learning_curves
 from ..report.page import Html, headline, join, table
 from ..report.style import megabytes, side_by_side
+from ..results.variants import WeightCounts
 from .auto import candidates, with_best_model
 from .measure import measure
 from .prune import prune
@@ -134,16 +135,18 @@ class Experiment:
         spec, variants = self._advance(train)
         pruned_afterwards = ["sparse"] if spec.prune.sparsity and not spec.prunes_in_training else []
         names = [name for name in variants.saved if name in TRAINED and name not in pruned_afterwards]
-        splits, steps = spec.data.splits, variants.training["steps"]
+        objective, splits, steps = spec.model.objective, spec.data.splits, variants.training.steps
         curves = learning_curves(
             variants.training,
             spec.config.to_dict(),
-            spec.model.objective.trains_on_its_loss,
+            objective.report.trains_on_its_loss,
             len(splits.validation or ()),
             splits.selected_on,
+            objective.metric(spec.train.select_by or spec.data.metric),
         )
         done = f"Trained for {steps:,} steps" if steps else "Not trained, since method is 'none'"
-        return self._step(f"{done}, and saved as {' and '.join(names)}.", variants, names, variants.training, curves)
+        summary = f"{done}, and saved as {' and '.join(names)}."
+        return self._step(summary, variants, names, variants.training.to_dict(), curves)
 
     def prune(self) -> Step:
         "Prune the trained model, if training has not, and show where the zeros lie."
@@ -151,12 +154,13 @@ class Experiment:
         zeros, structure = variants.zeros, variants.structure
         if not zeros:
             return self._step("Nothing is pruned, since no sparsity was asked for.", variants, [], {"sparsity": 0.0})
-        facts = {key: zeros[key] for key in ("parameters", "nonzero", "sparsity", "model_sparsity", "layer_sparsity")}
-        how = "whole parts are removed" if structure else f"{facts['sparsity']:.0%} of the blocks' are zero"
-        summary = f"{facts['nonzero']:,} weights are left, and {how}."
+        facts = zeros.model_dump(include=set(WeightCounts.model_fields))
+        facts["structure"] = structure.to_dict() if structure else None
+        how = "whole parts are removed" if structure else f"{zeros.sparsity:.0%} of the blocks' are zero"
+        summary = f"{zeros.nonzero:,} weights are left, and {how}."
         figure = side_by_side(zeros_figure(zeros, structure, spec.prune.prune_embeddings))
         name = "sparse" if "sparse" in variants.saved else "adapter"
-        return self._step(summary, variants, [name], facts | {"structure": structure}, figure)
+        return self._step(summary, variants, [name], facts, figure)
 
     def quantize(self) -> Step:
         "Make the trimmed and quantized variants, and show the size of each."

@@ -9,46 +9,36 @@ __all__ = ['list_runs']
 import os
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from ..config.checksums import is_intact
 from ..config.errors import InputError
-from ..config.files import Result, read_stored
-from ..config.parameters import Config
+from ..config.files import read_stored
 from ..config.settings import find_settings
+from ..results.run import VALIDATION, read_result
 
 # %% ../../nbs/api/runs/listing.ipynb #bb4f3a95
-_COLUMNS = [
-    "path",
-    "status",
-    "task",
-    "model",
-    "method",
-    "sparsity",
-    "seed",
-    "metric",
-    "score",
-    "validation_score",
-    "bytes",
-    "variants",
-    "modified",
-]
+_PARAMETERS = ("model", "method", "sparsity", "seed")
+_MEASURED = ("metric", "score", "validation_score", "bytes", "variants")
 
 
-def _row(folder: Path) -> Result:
-    identity, result = read_stored(folder / "run.json"), read_stored(folder / "result.json")
-    config = Config().to_dict() | identity["config"]
-    found = {"status": "unfinished", "task": identity["task"]} | {name: config[name] for name in _COLUMNS[3:7]}
+def _row(folder: Path) -> dict[str, Any]:
+    identity = read_stored(folder / "run.json")
+    row = {"task": identity["task"]} | {name: identity["config"][name] for name in _PARAMETERS}
+    result = read_result(folder)
     if not result:
-        return found
-    main, whole = result["variants"][result["main"]], all(is_intact(folder / name) for name in result["variants"])
-    found |= {
-        "status": "finished" if whole and not result.get("failed") else "incomplete",
-        "variants": ",".join(result["variants"]),
+        return row | {"status": "unfinished"}
+    is_complete = not result.failed and all(is_intact(folder / name) for name in result.variants)
+    score_column = "validation_score" if result.data.reported_on == VALIDATION else "score"
+    return row | {
+        "status": "finished" if is_complete else "incomplete",
+        "metric": result.metric,
+        score_column: result.main_variant.metrics[result.metric],
+        "bytes": result.main_variant.bytes,
+        "variants": ",".join(result.variants),
     }
-    column = "validation_score" if result["data"]["reported_on"] == "selection" else "score"
-    return found | {"metric": result["metric"], column: main["metrics"][result["metric"]], "bytes": main["bytes"]}
 
 
 def list_runs(folder: str | os.PathLike | None = None) -> pd.DataFrame:
@@ -56,16 +46,18 @@ def list_runs(folder: str | os.PathLike | None = None) -> pd.DataFrame:
     `bytes` are the main variant's. `score` is on the test set; a run that was scored only on the validation set, as a
     study's candidates are, has `validation_score` instead. A run is `incomplete`
     if a variant failed, was deleted or is damaged."""
-    root, rows = find_settings().runs_folder() if folder is None else Path(folder).expanduser(), []
+    root = find_settings().runs_folder() if folder is None else Path(folder).expanduser()
     if folder is not None and not root.is_dir():
         raise InputError(f"There is no folder {root}. Give the one that holds your runs.")
-    for place, within, files in os.walk(root):
+    rows = []
+    for place, subfolders, files in os.walk(root):
         if "run.json" in files:
-            within.clear()
+            subfolders.clear()
             try:
-                found = _row(Path(place))
+                row = _row(Path(place))
             except (InputError, KeyError, TypeError):  # Damaged, of a later format, or not ours.
-                found = {"status": "unreadable"}
-            rows.append(found | {"path": place, "modified": datetime.fromtimestamp(int(os.path.getmtime(place)))})
-    table = pd.DataFrame(rows, columns=_COLUMNS).astype({"bytes": "Int64", "seed": "Int64"})
+                row = {"status": "unreadable"}
+            rows.append(row | {"path": place, "modified": datetime.fromtimestamp(int(os.path.getmtime(place)))})
+    columns = ["path", "status", "task", *_PARAMETERS, *_MEASURED, "modified"]
+    table = pd.DataFrame(rows, columns=columns).astype({"bytes": "Int64", "seed": "Int64"})
     return table.sort_values(["modified", "path"], ascending=[False, True], ignore_index=True)

@@ -15,18 +15,18 @@ import pyarrow.parquet as pq
 from ..backends.base import LOOSE, TIGHT, check_agreement
 from ..backends.predictor import Predictor
 from ..config.checksums import delete_files, sealed_write
-from ..config.files import Result, atomic_write, shown, write_json, write_text
+from ..config.files import atomic_write, shown, write_json, write_text
 from ..config.messages import say
 from ..config.migrate import FORMAT
 from ..config.parameters import Config
 from ..models.hardware import environment
 from ..models.source import Source
-from ..objectives.metrics import is_loss
 from ..report.card import model_card
-from ..results.run import RunResult
-from .choice import MEGABYTES
+from ..results.run import ModelChoice, RunResult, SparsityCurve
+from ..results.variants import Measurement
+from .choice import MEGABYTES, Choice
 from .describe import caveats, describe_data, describe_model
-from .record import has_errors, write_inputs
+from .record import write_inputs
 from .references import references
 from .scoring import Measurer, predict_unlabelled, sparsity_curve
 from .spec import RunSpec
@@ -49,15 +49,19 @@ def _open_checked(spec: RunSpec, name: str, variant: Variant) -> Predictor:
     return predictor
 
 
-def _measure_variants(spec: RunSpec, variants: Variants, measurer: Measurer) -> tuple[dict[str, Result], Result | None]:
+def _measure_variants(
+    spec: RunSpec, variants: Variants, measurer: Measurer
+) -> tuple[dict[str, Measurement], SparsityCurve | None]:
     "With the sparsity curve, which is that of the first."
-    measured: dict[str, Result] = {}
+    measured: dict[str, Measurement] = {}
     curve = None
     for name, variant in variants.saved.items():
         say(f"Measuring {name}")
         with nullcontext() if name in TRAINED else surviving(name, variants.failed, spec.folder):
             predictor = _open_checked(spec, name, variant)
-            measured[name] = measurer.measure(name, predictor) | variant.details
+            measured[name] = measurer.measure(name, predictor)
+            measured[name].quantization = variant.quantization
+            measured[name].vocabulary = variant.vocabulary
             if name == variants.main and spec.measure.predict_unlabelled:
                 predict_unlabelled(spec, predictor, name, measurer.predictions)
             if len(measured) == 1:
@@ -78,54 +82,57 @@ def _repeatable_config(spec: RunSpec) -> Config:
     return replace(places, text=None, text_pair=None, label=None)
 
 
+def _choice(choice: Choice) -> ModelChoice:
+    return ModelChoice(**asdict(choice), megabytes=MEGABYTES[choice.model])
+
+
 def _result(spec: RunSpec, variants: Variants, predictions: Path) -> RunResult:
     model, splits, metric = spec.model, spec.data.splits, spec.data.metric
     config, measurer, baseline = _repeatable_config(spec), Measurer(spec, predictions), None
     if variants.baseline:
         say(f"Measuring the baseline, {variants.baseline.location}")
         baseline = measurer.measure("baseline", _open(spec, variants.baseline))
-        baseline["source"] = str(shown(Path(variants.baseline.location)))
+        baseline.source = str(shown(Path(variants.baseline.location)))
     measured, curve = _measure_variants(spec, variants, measurer)
     first, data = next(iter(measured)), describe_data(spec)
     reference_source = variants.baseline or model.saved(variants.saved[first].path)
-    if has_errors(type(model.objective)):
+    if model.objective.report.has_errors:
         write_inputs(predictions, splits.test)
-    parts = {
-        "format": FORMAT,
-        "config": config.to_dict(),
-        "environment": environment(model.hardware),
-        "model": describe_model(model.source),
-        "choice": model.choice and asdict(model.choice) | {"megabytes": MEGABYTES[model.choice.model]},
-        "metric": metric,
-        "chance": model.objective.chance(model.examples(splits.test).truths).get(metric),
-        "losses": [name for name in measured[first]["metrics"] if is_loss(name)],
-        "code": spec.identity().code | spec.metric_digests(),
-        "before": measurer.before(),
-        "references": references(spec, measurer.reference[splits.reported_on], reference_source),
-        "temperature": variants.temperature,
-        "notes": caveats(spec, data, variants, {name: each["device"] for name, each in measured.items()}),
-        "data": data,
-        "training": variants.training,
-        "main": variants.main,
-        "reference": "baseline" if baseline else first,
-        "baseline": baseline,
-        "variants": measured,
-        "failed": variants.failed,
-        "structure": variants.structure,
-        "sparsity_curve": curve,
-    }
-    return RunResult.model_validate(parts)
+    return RunResult(
+        format=FORMAT,
+        config=config.to_dict(),
+        environment=environment(model.hardware),
+        model=describe_model(model.source),
+        choice=_choice(model.choice) if model.choice else None,
+        metric=metric,
+        chance=model.objective.chance(model.examples(splits.test).truths).get(metric),
+        losses=[name for name in measured[first].metrics if not model.objective.metric(name).higher_is_better],
+        code=spec.identity().code | spec.metric_digests(),
+        before=measurer.before(),
+        references=references(spec, measurer.reference[splits.reported_on], reference_source),
+        temperature=variants.temperature,
+        notes=caveats(spec, data, variants, {name: each.device for name, each in measured.items()}),
+        data=data,
+        training=variants.training,
+        main=variants.main,
+        reference="baseline" if baseline else first,
+        baseline=baseline,
+        variants=measured,
+        failed=variants.failed,
+        structure=variants.structure,
+        sparsity_curve=curve,
+    )
 
 # %% ../../nbs/api/runs/measure.ipynb #baa11036
 def measure(spec: RunSpec, variants: Variants) -> Variants:
     folder = spec.folder
     with sealed_write(folder / "predictions") as predictions:
-        result = _result(spec, variants, predictions).to_dict()
+        result = _result(spec, variants, predictions)
         delete_files(prediction_files(folder), folder)
-    write_text(folder / "README.md", model_card(result, None, False))
-    for name in result["variants"]:
+    write_text(folder / "README.md", model_card(result))
+    for name in result.variants:
         write_text(folder / name / "README.md", model_card(result, name, (folder / name / "predict.py").is_file()))
-    write_json(folder / "result.json", result)
+    write_json(folder / "result.json", result.to_dict())
     if not variants.failed:
         delete_files(checkpoint_files(folder), folder)
     return variants

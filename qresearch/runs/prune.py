@@ -7,6 +7,7 @@ __all__ = ['prune']
 
 # %% ../../nbs/api/runs/prune.ipynb #68d91665
 from ..models.loading import load_model
+from ..results.variants import Structure
 from .spec import RunSpec
 from .variants import Variants, calibrate, save_float
 from ..sparsity.pruning import prune_model
@@ -17,7 +18,8 @@ def prune(spec: RunSpec, variants: Variants) -> Variants:
         return variants
     model = load_model(spec.model.saved(variants.last), device=spec.model.hardware.device)
     calibration = spec.model.calibration(spec.data.splits, spec.train.seed)
-    variants.structure = prune_model(model, spec.prune, spec.train.seed, calibration, spec.model.objective)
+    kept = prune_model(model, spec.prune, spec.train.seed, calibration, spec.model.objective)
+    variants.structure = Structure(**kept) if kept else None
     calibrate(spec, model)
     save_float(spec, model, variants, "sparse")
     return variants

@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 from ..backends.base import check_agreement, stock_outputs
 from ..backends.quantizers import make_variant
 from ..config.checksums import sealed_write
-from ..config.files import Result
 from ..config.messages import say
 from ..config.parameters import TrainingParameters
 from ..data.splits import sample_rows
@@ -27,6 +26,8 @@ from ..models.loading import fitted_tokenizer, load_model, load_tokenizer, save_
 from ..models.source import Source
 from ..models.tokens import texts_as_read
 from ..quantization.vocabulary import trim_vocabulary
+from ..results.training import Training
+from ..results.variants import Quantization, Recovery, Vocabulary
 from .defaults import default_lr
 from .spec import RunSpec
 from .variants import Variant, Variants, probe_outputs, surviving
@@ -35,11 +36,11 @@ from ..training.distillation import TeacherOutputs, run_teacher
 from ..training.fit import Job, fit
 
 # %% ../../nbs/api/runs/quantize.ipynb #f3c2f269
-def _trim(spec: RunSpec, source: Source, out: Path) -> Result:
+def _trim(spec: RunSpec, source: Source, out: Path) -> Variant:
     say("Trimming the vocabulary")
     objective, model = spec.model.objective, load_model(source)
     texts = texts_as_read(spec.model.tokenizer, all_texts(spec.data.splits.train))
-    texts += objective.about.get("prompts", {}).values()
+    texts += source.saved.get("prompts", {}).values()
     before = probe_outputs(spec, model)
     tokenizer = fitted_tokenizer(trim_vocabulary(model, load_tokenizer(source), texts), source)
     with sealed_write(out) as draft:
@@ -48,15 +49,16 @@ def _trim(spec: RunSpec, source: Source, out: Path) -> Result:
     rows = replace(spec.model, tokenizer=tokenizer).probe(spec.data.splits)
     after = stock_outputs(objective, load_model(spec.model.saved(out)), rows)
     check_agreement("The trimmed model", after, before, "Leave out trim_vocabulary.")
-    return {"vocabulary": {"before": source.config.vocab_size, "after": len(tokenizer)}}
+    return Variant(out, vocabulary=Vocabulary(before=source.config.vocab_size, after=len(tokenizer)))
 
 # %% ../../nbs/api/runs/quantize.ipynb #59b429fb
-def _train_aware(spec: RunSpec, source: Source, checkpoints: Path, simulated: PreTrainedModel, kept: Masks) -> Result:
+def _train_aware(spec: RunSpec, source: Source, checkpoints: Path, simulated: PreTrainedModel, kept: Masks) -> Recovery:
     model, splits, objective = spec.model, spec.data.splits, spec.model.objective
     steps, batch_size = spec.quantize.qat_steps, spec.train.batch_size or objective.defaults.get("batch_size", 32)
+    lr = spec.quantize.qat_lr or default_lr(source.config.hidden_size) / 4
     config = TrainingParameters(
         max_steps=steps,
-        lr=spec.quantize.qat_lr or default_lr(source.config.hidden_size) / 4,
+        lr=lr,
         batch_size=batch_size,
         accumulate=spec.train.accumulate,
         seed=spec.train.seed,
@@ -71,29 +73,30 @@ def _train_aware(spec: RunSpec, source: Source, checkpoints: Path, simulated: Pr
         taught.add(run_teacher(network_for(load_model(source, device=model.hardware.device)), rows.tokens, False))
     validation = model.examples(sample_rows(splits.validation, 2 * objective.few_rows, seed=0))
     job = Job(simulated, objective, config, model.hardware, rows, False, kept, taught)
-    record, _ = fit(job, validation, checkpoints)
-    return {"lr": config.lr} | {name: record[name] for name in ("steps", "seconds", "history", "evaluations")}
+    record = Training.model_validate(fit(job, validation, checkpoints)[0])
+    return Recovery(
+        lr=lr, steps=record.steps, seconds=record.seconds, history=record.history, evaluations=record.evaluations
+    )
 
 # %% ../../nbs/api/runs/quantize.ipynb #8869a9b6
-def make_quantized(spec: RunSpec, source: Source, out: Path) -> Result:
-    "The variant that `out` is named after. Returns what the result says of how it was made."
+def make_quantized(spec: RunSpec, source: Source, out: Path) -> Variant:
+    "The variant that `out` is named after."
     model = replace(spec.model, tokenizer=load_tokenizer(source))  # A trimmed model has its own.
     calibration, probe = model.calibration(spec.data.splits, spec.train.seed), model.probe(spec.data.splits)
     train_aware = partial(_train_aware, replace(spec, model=model), source, out.parent / "checkpoints" / out.name)
     details = make_variant(out.name, source, out, spec.config, model.objective, calibration, probe, train_aware)
-    return {"quantization": details} if details else {}
+    return Variant(out, quantization=Quantization(**details) if details else None)
 
 
 def quantize(spec: RunSpec, variants: Variants) -> Variants:
     "Variants that are there already are kept."
 
-    def add(name: str, make: Callable[[RunSpec, Source, Path], Result], start: Path) -> None:
+    def add(name: str, make: Callable[[RunSpec, Source, Path], Variant], start: Path) -> None:
         if name in variants.saved:
             variants.saved[name] = variants.saved.pop(name)  # To keep their order.
             return
         with surviving(name, variants.failed, spec.folder):
-            out = spec.folder / name
-            variants.saved[name] = Variant(out, make(spec, spec.model.saved(start), out))
+            variants.saved[name] = make(spec, spec.model.saved(start), spec.folder / name)
 
     start = variants.last
     if spec.quantize.trim_vocabulary:

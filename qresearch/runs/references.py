@@ -28,8 +28,10 @@ from ..models.features import head_features, mean_features
 from ..models.loading import load_model, load_tokenizer
 from ..models.source import Source, find_model
 from ..models.tokens import tokenize
-from ..objectives.base import Supervised, Trial
+from ..objectives.base import Supervised
+from ..objectives.parts.comparisons import Trial
 from ..objectives.table import OBJECTIVES
+from ..results.run import CheapReference
 from .evaluation import Evaluation
 from .spec import RunSpec
 from .start import float_source
@@ -131,7 +133,7 @@ def _of_the_objective(spec: RunSpec, ours: Evaluation, source: Source) -> Makers
     return {name: partial(reference, make) for name, make in model.objective.references(trial).items()}
 
 
-def references(spec: RunSpec, ours: Evaluation, source: Source) -> dict[str, Any]:
+def references(spec: RunSpec, ours: Evaluation, source: Source) -> dict[str, CheapReference]:
     "Each one's scores, and their `difference` from `ours`, which are those of the model in `source`."
     if spec.measure.selection_only:
         return {}
@@ -150,6 +152,7 @@ def references(spec: RunSpec, ours: Evaluation, source: Source) -> dict[str, Any
         if "held" in reference:
             held_labels = labels_of(sample_rows(splits.validation, _VALIDATION_ROWS, seed=0))
             scorer = objective.tuned(reference["held"], held_labels)
-        scores[name] = Evaluation.of(scorer, reference["outputs"], truths, spec.data.metric, ours).summary()
-        scores[name] |= {"rows": int(reference["rows"][0]), "seconds": time.perf_counter() - began}
+        summary = Evaluation.of(scorer, reference["outputs"], truths, spec.data.metric, ours).summary()
+        seconds = time.perf_counter() - began
+        scores[name] = CheapReference(**dict(summary), rows=int(reference["rows"][0]), seconds=seconds)
     return scores

@@ -15,7 +15,6 @@ from typing import Any
 
 from ..config.checksums import is_intact
 from ..config.errors import InputError
-from ..config.files import read_stored
 from ..config.messages import quiet, say
 from ..config.process import is_rank_zero
 from ..models.hardware import restoring_process
@@ -123,7 +122,7 @@ class Runner:
             raise InputError("A function or file that this experiment uses has been edited. Make a new Experiment.")
         if not self.overwrite and on_rank_zero(self._is_finished):
             say(f"This run is finished already, in {self.folder}")
-            self.variants = on_rank_zero(lambda: Variants.of(read_stored(self.folder / "result.json"), self.folder))
+            self.variants = on_rank_zero(lambda: Variants.of(open_run(self.folder).record, self.folder))
             self.done = len(STAGES)
             return self.variants
 
@@ -204,9 +203,10 @@ class Runner:
 
     def _log_end(self) -> None:
         if self._events:
-            variants = read_stored(self.folder / "result.json")["variants"]
-            costs = ("bytes", "examples_per_second")
-            numbers = {name: each["metrics"] | {key: each[key] for key in costs} for name, each in variants.items()}
+            numbers = {
+                name: variant.metrics | {"bytes": variant.bytes, "examples_per_second": variant.examples_per_second}
+                for name, variant in open_run(self.folder).record.variants.items()
+            }
             self._events("end", variants=numbers)
 
 # %% ../../nbs/api/runs/runner.ipynb #fcceee2b

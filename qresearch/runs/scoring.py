@@ -17,14 +17,19 @@ import numpy as np
 from datasets import Dataset
 
 from ..backends.predictor import Predictor
-from ..config.files import Result, digest, write_text
+from ..config.files import digest, write_text
 from ..config.messages import say
 from ..data.splits import sample_rows
 from ..data.task import inputs_of, texts_of
 from ..models.adapters import merged
 from ..models.loading import load_model
 from ..models.tiny import tiny_of
-from ..objectives.base import Objective, Predictions, Replies
+from ..objectives.base import Objective
+from ..objectives.parts.answers import Predictions
+from ..objectives.parts.comparisons import Replies
+from ..results.run import VALIDATION, BeforeTraining, CurvePoint, SparsityCurve
+from ..results.scores import Scores
+from ..results.variants import ChangedRow, Changes, Measurement, Memory
 from .evaluation import Evaluation, answer_rows, prediction_rows, replies_of, scoring_objective
 from .spec import RunSpec
 from .start import float_source
@@ -70,7 +75,7 @@ def _first_replies(replies: Replies) -> list[dict[str, str]]:
     return [{key: _cut(text, 600) for key, text in row.items()} for row in replies.rows[:3]]
 
 
-def _changed(rows: Dataset, before: Evaluation, after: Evaluation) -> Result | None:
+def _changed(rows: Dataset, before: Evaluation, after: Evaluation) -> Changes | None:
     "The rows whose prediction differs between two models."
     changed = after.objective.changes(before.outputs, after.outputs, after.truths)
     if changed is None:
@@ -81,12 +86,12 @@ def _changed(rows: Dataset, before: Evaluation, after: Evaluation) -> Result | N
         (new,) = prediction_rows(after.objective, after.outputs[[row]], after.truths[[row]])
         texts = [_cut(text, 160) for text in inputs[row]]
         examples.append(
-            {"row": row, "texts": texts, "label": new["label"], "before": old["prediction"], "after": new["prediction"]}
+            ChangedRow(row=row, texts=texts, label=new["label"], before=old["prediction"], after=new["prediction"])
         )
-    return {"count": len(changed), "examples": examples}
+    return Changes(count=len(changed), examples=examples)
 
 
-def memory_of(predictor: Predictor) -> Result | None:
+def memory_of(predictor: Predictor) -> Memory | None:
     "In bytes, for a tiny classifier or regressor: its weights, and the activations of one input of the longest length."
     source, length = predictor.source, predictor.objective.about["max_length"]
     if not tiny_of(source) or not source.head.per_text:
@@ -98,14 +103,14 @@ def memory_of(predictor: Predictor) -> Result | None:
         return None
     counted, measured = activations
     weights = predictor.weight_bytes()
-    return {
-        "tokens": length,
-        "weights": weights,
-        "activations": counted,
-        "activations_measured": measured,
-        "total": weights + counted,
-        "tokenizer": Path(source.location, "tokenizer.json").stat().st_size,
-    }
+    return Memory(
+        tokens=length,
+        weights=weights,
+        activations=counted,
+        activations_measured=measured,
+        total=weights + counted,
+        tokenizer=Path(source.location, "tokenizer.json").stat().st_size,
+    )
 
 
 def predict_unlabelled(spec: RunSpec, predictor: Predictor, name: str, folder: Path) -> None:
@@ -141,7 +146,7 @@ class Measurer:
         self.reference: dict[str, Evaluation] = {}  # By the split.
         self.reference_throughput = 0.0
 
-    def measure(self, name: str, predictor: Predictor) -> Result:
+    def measure(self, name: str, predictor: Predictor) -> Measurement:
         objective, test = scoring_objective(predictor, self.spec.data.task), self.splits.test
         # These two also warm the model up.
         latency = _latency(predictor, objective.single_inputs(test))
@@ -155,22 +160,23 @@ class Measurer:
             for split, rows in self.splits.reported.items()
             if split != self.splits.reported_on
         }
-        measured = main.summary() | predictor.census(self.spec.prune.prune_embeddings)
-        measured |= {
-            "latency_seconds": latency,
-            "examples_per_second": throughput,
-            "samples": samples or (_first_replies(main.replies) if main.replies else []),
-            "bytes": predictor.weight_bytes(),
-            "ship_bytes": predictor.ship_bytes(),
-            "memory": memory_of(predictor),
-            "path": predictor.network.path,
-            "device": predictor.device,
-            "other_splits": {split: scored.summary() for split, scored in others.items()},
-            "alternatives": self._alternatives(main),
-        }
+        measured = Measurement(
+            **dict(main.summary()),
+            **predictor.census(self.spec.prune.prune_embeddings),
+            latency_seconds=latency,
+            examples_per_second=throughput,
+            samples=samples or (_first_replies(main.replies) if main.replies else []),
+            bytes=predictor.weight_bytes(),
+            ship_bytes=predictor.ship_bytes(),
+            memory=memory_of(predictor),
+            path=predictor.network.path,
+            device=predictor.device,
+            other_splits={split: scored.summary() for split, scored in others.items()},
+            alternatives=self._alternatives(main),
+        )
         if self.reference:
-            measured["changed"] = _changed(test, self.reference[self.splits.reported_on], main)
-            measured["speedup"] = throughput / self.reference_throughput
+            measured.changed = _changed(test, self.reference[self.splits.reported_on], main)
+            measured.speedup = throughput / self.reference_throughput
         else:
             self.reference, self.reference_throughput = {self.splits.reported_on: main} | others, throughput
         return measured
@@ -199,7 +205,7 @@ class Measurer:
         write_predictions(self.predictions / f"{stem}.jsonl", scored.predictions())
         return scored.with_replies(replies, reference)
 
-    def _alternatives(self, own: Evaluation) -> Result:
+    def _alternatives(self, own: Evaluation) -> dict[str, Scores]:
         "Other ways to use the model, with their differences from the reference as it is."
         if self.spec.measure.selection_only:
             return {}
@@ -210,7 +216,7 @@ class Measurer:
             for name, outputs in alternatives.items()
         }
 
-    def before(self) -> Result | None:
+    def before(self) -> BeforeTraining | None:
         "What the reference started from, and its `gain` over that. Call it once the reference is measured."
         model, objective, test = self.spec.model, self.spec.model.objective, self.splits.test
         samples: list[dict[str, str]] = []
@@ -229,17 +235,19 @@ class Measurer:
             return objective.outputs(network, model.examples(test))
 
         outputs = objective.outputs_before(model.examples(test), of_the_start) if objective.before else None
-        if outputs is None:
+        if outputs is None or not objective.before:
             return None
         trained = self.reference[self.splits.reported_on]
         scored = Evaluation.of(objective, outputs, model.examples(test).truths, self.spec.data.metric)
         if replies:
             scored, samples = scored.with_replies(replies, trained), _first_replies(replies)
             write_predictions(self.predictions / "before-replies.jsonl", replies.rows)
-        return {"name": objective.before, "gain": trained.minus(scored), "samples": samples} | scored.summary()
+        return BeforeTraining(
+            **dict(scored.summary()), name=objective.before, gain=trained.minus(scored), samples=samples
+        )
 
 # %% ../../nbs/api/runs/scoring.ipynb #695bfe2d
-def sparsity_curve(spec: RunSpec, predictor: Predictor) -> Result | None:
+def sparsity_curve(spec: RunSpec, predictor: Predictor) -> SparsityCurve | None:
     "The score of `predictor`'s model as it is pruned by magnitude. This uses the model up."
     data, hardware = spec.data, spec.model.hardware
     if not spec.measure.sparsity_curve:
@@ -252,13 +260,13 @@ def sparsity_curve(spec: RunSpec, predictor: Predictor) -> Result | None:
     if not shares or not prunable(model):
         return None
     objective = scoring_objective(predictor, data.task)
-    split = data.splits.reported_on if data.splits.validation is None else "selection"
+    split = data.splits.reported_on if data.splits.validation is None else VALIDATION
     rows = sample_rows(data.splits.labelled()[split], objective.few_rows, seed=0)
     examples, points = spec.model.examples(rows), []
     network = objective.network(model, spec.train.packing, hardware.matmul)
     for share in (start, *shares):
         prune_magnitude(model, Target(share))
         scored = Evaluation.of(objective, objective.outputs(network, examples), examples.truths, data.metric)
-        points.append({"sparsity": share, "score": scored.score, "interval": scored.interval})
+        points.append(CurvePoint(sparsity=share, score=scored.score, interval=scored.interval))
     chance = objective.chance(examples.truths).get(data.metric)
-    return {"split": split, "rows": len(rows), "chance": chance, "points": points}
+    return SparsityCurve(split=split, rows=len(rows), chance=chance, points=points)

@@ -23,6 +23,7 @@ from ..config.files import digest, read_stored, remove, variant_folder, write_js
 from ..config.migrate import FORMAT, hashed_values
 from ..config.parameters import MEASURING, QUANTIZING, DataParameters
 from ..data.catalog import task_name
+from ..results.run import read_result
 from .identity import Identity, identifying
 from ..serving.damage import CHECKSUMS
 
@@ -122,10 +123,10 @@ def check_folder(folder: Path, identity: Identity | None) -> None:
 def is_finished(folder: Path, identity: Identity, metrics: dict[str, str]) -> bool:
     "A run with a failed, deleted or damaged variant, or without one of the registered `metrics`, has work left."
     check_folder(folder, identity)
-    result = read_stored(folder / "result.json")
-    if not result or result.get("failed") or not metrics.items() <= result.get("code", {}).items():
+    result = read_result(folder)
+    if not result or result.failed or not metrics.items() <= result.code.items():
         return False
-    if not all(is_intact(folder / name) for name in result.get("variants", ())):
+    if not all(is_intact(folder / name) for name in result.variants):
         return False
     with suppress(OSError):  # The run may have been killed while it cleared these away.
         delete_files(checkpoint_files(folder), folder)

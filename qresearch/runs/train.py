@@ -7,20 +7,25 @@ __all__ = ['rows_trained_on', 'head_rows', 'training_job', 'Trained', 'recipe_st
 
 # %% ../../nbs/api/runs/train.ipynb #b93dbdf8
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import nn
 
 from ..backends.base import LOOSE, TIGHT, check_agreement, probe_tokens, stock_outputs
 from ..config.checksums import sealed_write
-from ..config.files import DESCRIPTION, Result, digest, read_stored
+from ..config.files import DESCRIPTION, digest, read_stored
 from ..config.messages import say
 from ..config.parameters import PruningParameters, TrainingParameters
 from ..data.splits import sample_rows
 from ..models.adapters import add_lora, merged, save_adapter
 from ..models.source import BUILT_IN, Source
-from ..objectives.base import Examples, Supervised
-from ..results.training import no_training
+from ..objectives.base import Supervised
+from ..objectives.parts.rows import Examples
+from ..objectives.parts.state import About
+from ..results.run import read_result
+from ..results.training import Student, Training, no_training
+from ..results.variants import Structure
 from .sparse_recipe import student_parameters
 from .spec import DataSpec, ModelSpec, RunSpec
 from .start import Start, freeze_below, start_model
@@ -81,9 +86,9 @@ def training_job(
 class Trained:
     start: Start
     model: nn.Module  # The start's, with any LoRA around it.
-    record: Result  # What the result says of the training.
+    record: Training  # What the result says of the training.
     masks: Masks
-    structure: Result | None = None
+    structure: Structure | None = None
 
 
 def recipe_student(spec: RunSpec) -> TrainingParameters:
@@ -114,16 +119,18 @@ def fit_model(spec: RunSpec, dense: Source | None = None, events: Events | None 
     if spec.prune.pruning:
         check_reachable(start.model, target_of(spec.prune), start.inherited)
     if not config.trains:
-        return Trained(start, start.model, no_training().to_dict(), {})
+        return Trained(start, start.model, no_training(), {})
     structure = None
     if spec.prune.pattern == "structured":
         calibration = model.calibration(data.splits, config.seed)
-        structure = prune_model(start.model, spec.prune, config.seed, calibration, model.objective)
+        kept = prune_model(start.model, spec.prune, config.seed, calibration, model.objective)
+        structure = Structure.model_validate(kept)
     job = training_job(data, model, config, spec.prune, start)
     _check_padding_free(job)
-    record, masks = fit(job, model.examples(data.splits.validation), checkpoints, events)
+    facts, masks = fit(job, model.examples(data.splits.validation), checkpoints, events)
+    record = Training.model_validate(facts)
     if follows_recipe(spec.prune):
-        record["student"] = {"lr": config.lr}
+        record.student = Student(lr=config.lr)
     if spec.trainings:
         drop_old_checkpoints(checkpoints, keep=1)
     return Trained(start, job.model, record, masks, structure)
@@ -150,14 +157,14 @@ def _save_trained(spec: RunSpec, trained: Trained) -> Variants:
 
 # %% ../../nbs/api/runs/train.ipynb #d7171af9
 def _still_saved(spec: RunSpec) -> Variants | None:
-    result = read_stored(spec.folder / "result.json")
-    if not result or result["main"] == "adapter":  # Its merged model was not kept.
+    result = read_result(spec.folder)
+    if not result or result.main == "adapter":  # Its merged model was not kept.
         return None
     variants = Variants.of(result, spec.folder)
-    if any(name in result["variants"] and name not in variants.saved for name in TRAINED):
+    if any(name in result.variants and name not in variants.saved for name in TRAINED):
         return None
     spec.model.objective.load(variants.last)
-    spec.model.objective.about |= read_stored(variants.last / DESCRIPTION)
+    spec.model.objective.about |= cast(About, read_stored(variants.last / DESCRIPTION))
     return variants
 
 

@@ -19,12 +19,14 @@ from torch import nn
 from ..backends.base import stock_outputs
 from ..config.checksums import delete_own_files, is_intact, sealed_write
 from ..config.errors import cause
-from ..config.files import Result
 from ..config.messages import say
 from ..data.splits import sample_rows
 from ..models.layers import output_layer
 from ..models.loading import save_model
 from ..models.source import Source
+from ..results.run import RunResult
+from ..results.training import Training
+from ..results.variants import Quantization, Structure, Vocabulary, WeightCounts
 from .spec import RunSpec
 from ..sparsity.census import count_weights
 from ..sparsity.masks import inherited_masks
@@ -36,35 +38,34 @@ TRAINED = ("dense", "adapter", "sparse")
 @dataclass(frozen=True)
 class Variant:
     path: Path
-    details: Result = field(default_factory=dict)  # What the result says of how it was made.
     expected: np.ndarray | None = None  # Its outputs on a few rows before it was saved.
+    quantization: Quantization | None = None
+    vocabulary: Vocabulary | None = None
 
 
 @dataclass
 class Variants:
     "`saved` runs from the least compressed to the most."
 
-    training: Result
-    structure: Result | None  # What structured pruning kept.
+    training: Training
+    structure: Structure | None  # What structured pruning kept.
     last: Path  # The float model that the next variant is made from.
     main: str = "adapter"  # The variant that stands for the run.
     temperature: float | None = None
-    zeros: Result | None = None  # The counts of the pruned model's weights.
+    zeros: WeightCounts | None = None  # The counts of the pruned model's weights.
     baseline: Source | None = None  # The dense model of another run that they are compared with.
     saved: dict[str, Variant] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, result: Result, folder: Path) -> "Variants":
+    def of(cls, result: RunResult, folder: Path) -> "Variants":
         "Those of a finished run that are still whole."
-        main, measured = result["main"], result["variants"]
-        is_pruned_adapter = main == "adapter" and result["config"]["sparsity"]
-        zeros = measured.get("adapter" if is_pruned_adapter else "sparse")
-        variants = cls(result["training"], result["structure"], folder / main, main, result.get("temperature"), zeros)
-        for name, measurement in measured.items():
+        is_pruned_adapter = result.main == "adapter" and result.config["sparsity"]
+        zeros = result.variants.get("adapter" if is_pruned_adapter else "sparse")
+        variants = cls(result.training, result.structure, folder / result.main, result.main, result.temperature, zeros)
+        for name, measured in result.variants.items():
             if is_intact(folder / name):
-                details = {key: measurement[key] for key in ("quantization", "vocabulary") if key in measurement}
-                variants.saved[name] = Variant(folder / name, details)
+                variants.saved[name] = Variant(folder / name, None, measured.quantization, measured.vocabulary)
         return variants
 
 # %% ../../nbs/api/runs/variants.ipynb #1fefcc8e
@@ -99,7 +100,7 @@ def save_float(spec: RunSpec, model: nn.Module, variants: Variants, name: str, a
         save_model(draft, model, spec.model.tokenizer, objective.about, compact)
         objective.save(draft)
     variants.last = out
-    variants.zeros = count_weights(model, spec.prune.prune_embeddings) if is_sparse else None
+    variants.zeros = WeightCounts(**count_weights(model, spec.prune.prune_embeddings)) if is_sparse else None
     if as_variant:
         variants.main = name
         variants.saved[name] = Variant(out, expected=probe_outputs(spec, model))

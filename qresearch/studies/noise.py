@@ -8,21 +8,21 @@ __all__ = ['Range', 'score_range', 'difference_range', 'margin_of', 'over_seeds_
 # %% ../../nbs/api/studies/noise.ipynb #aca9d835
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ..objectives.metrics import METRICS, is_loss, over_seeds
+from ..objectives.metrics import METRICS, over_seeds
+from ..results.scores import Estimate, Metric
 
 # %% ../../nbs/api/studies/noise.ipynb #8591f5a5
 Range = tuple[float, float]
 _RANGES = {"mcc": (-1, 1), "spearman": (-1, 1), "pearson": (-1, 1), "loss": (0, math.inf), "perplexity": (1, math.inf)}
 
 
-def score_range(metric: str, scores: Sequence[float]) -> Range:
-    if metric in _RANGES:
-        return _RANGES[metric]
-    if metric in METRICS or is_loss(metric) or not all(0 <= score <= 1 for score in scores):
+def score_range(metric: Metric, scores: Sequence[float]) -> Range:
+    if metric.name in _RANGES:
+        return _RANGES[metric.name]
+    if metric.name in METRICS or not metric.higher_is_better or not all(0 <= score <= 1 for score in scores):
         return -math.inf, math.inf
     return 0, 1
 
@@ -36,10 +36,10 @@ def margin_of(value: float, interval: Sequence[float]) -> np.ndarray:
     return np.maximum([value - interval[0], interval[1] - value], 0)
 
 
-def over_seeds_and_rows(values: Sequence[float], row_margin: np.ndarray, possible: Range) -> dict[str, Any]:
-    "The mean of the seeds' `values`, as `value`, with its 95% `interval`."
+def over_seeds_and_rows(values: Sequence[float], row_margin: np.ndarray, possible: Range) -> Estimate:
+    "The mean of the seeds' `values`."
     seeds = over_seeds(list(values))
     mean = seeds["value"]
     seed_margin = margin_of(mean, seeds["interval"]) if seeds["interval"] else np.zeros(2)
     below, above = np.hypot(seed_margin, row_margin)
-    return {"value": mean, "interval": np.clip([mean - below, mean + above], *possible).tolist()}
+    return Estimate(value=mean, interval=np.clip([mean - below, mean + above], *possible).tolist())

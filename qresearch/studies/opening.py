@@ -12,7 +12,6 @@ from typing import Any
 
 from ..config.errors import InputError
 from ..config.files import read_stored
-from ..objectives.metrics import LOSSES
 from .search import Search
 from .shrink import Shrunk
 from .store import STUDY
@@ -25,11 +24,11 @@ _KINDS: dict[str, Any] = {"sweep": Study, "comparison": Study, "search": Search,
 def open_study(path: str | os.PathLike) -> Study | Search | Shrunk:
     "The finished sweep, comparison, search or shrink in the folder `path`."
     folder = Path(path).expanduser()
-    if "call" not in (stored := read_stored(folder / STUDY)):
+    stored = read_stored(folder / STUDY)
+    if "call" not in stored:
         raise InputError(
             f"{folder} holds no finished study. Give a study's folder, or repeat its command to finish it."
         )
     if stored["kind"] not in _KINDS:
         raise InputError(f"{folder} holds a {stored['kind']!r}, which this qresearch does not know. Upgrade qresearch.")
-    LOSSES.update(stored.get("losses", ()))
     return _KINDS[stored["kind"]](folder, stored)

@@ -27,7 +27,8 @@ from .store import EARLIER
 def _divided(text: str) -> list[str]:
     parts, depth = [""], 0
     for sign in text:
-        depth += (sign == "[") - (sign == "]")
+        if sign in "[]":
+            depth += 1 if sign == "[" else -1
         if sign == "," and depth == 0:
             parts.append("")
         else:
@@ -36,7 +37,9 @@ def _divided(text: str) -> list[str]:
 
 
 def _items(text: str) -> list[str]:
-    if len(parts := _divided(text := text.strip())) == 1 and text.startswith("[") and text.endswith("]"):
+    text = text.strip()
+    parts = _divided(text)
+    if len(parts) == 1 and text.startswith("[") and text.endswith("]"):
         parts = _divided(text[1:-1])
     return [part.strip().strip("'\"") for part in parts if part.strip()]
 
@@ -79,8 +82,8 @@ def split_settings(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     "The values of `own`, which has a default and a kind for each; and the rest of `given`, which must be `others`."
     check_names(given, [*own, *others])
-    found = {name: kind.checked(name, given.get(name, default)) for name, (default, kind) in own.items()}
-    return found, {name: value for name, value in given.items() if name not in own}
+    settings = {name: kind.checked(name, given.get(name, default)) for name, (default, kind) in own.items()}
+    return settings, {name: value for name, value in given.items() if name not in own}
 
 
 def one_each(settings: dict[str, Any], name: str, of: str) -> dict[Any, float]:
@@ -92,15 +95,17 @@ def one_each(settings: dict[str, Any], name: str, of: str) -> dict[Any, float]:
 
 
 def out_folder(out: Any) -> Path | None:
-    return Path(text).expanduser() if (text := parse_value("out", out)) else None
+    text = parse_value("out", out)
+    return Path(text).expanduser() if text else None
 
 
 def analysis_folder(shared: dict[str, Any], usual: str | Path) -> tuple[dict[str, Any], Path]:
     "What an analysis passes on to its runs, and its folder: `out`, or else the `usual` one, under the runs' if a name."
     shared = dict(shared)
-    return shared, out_folder(shared.pop("out", None)) or (
-        usual if isinstance(usual, Path) else find_settings().runs_folder() / usual
-    )
+    out = out_folder(shared.pop("out", None))
+    if not isinstance(usual, Path):
+        usual = find_settings().runs_folder() / usual
+    return shared, out or usual
 
 
 def write_analysis(file: Path, call: str, device: str | None, **content: Any) -> Result:

@@ -29,6 +29,7 @@ def _fingerprints(folder: Path) -> set[str]:
     stored = read_stored(folder / STUDY)
     if not stored or "sources" in stored:
         return set(stored.get("sources", {}).values())
+    # It has not recorded its sources, so its runs must tell.
     of_cells = {cell["rows"][0] for cell in stored.get("cells", ()) if cell["run"]}
     return of_cells | {read_stored(file).get("data", "") for file in folder.glob("*/run.json")}
 
@@ -38,10 +39,11 @@ def usual_folder(usual: Path, sources: Sources) -> Path:
     own = usual.with_name(f"{usual.name}-{digest(sorted(sources), 8)}")
     if own.exists():
         return own
-    places, fingerprints = read_stored(usual / STUDY).get("sources"), _fingerprints(usual)
+    places = read_stored(usual / STUDY).get("sources")
     if places:
         is_ours = not sources.keys().isdisjoint(places)
     else:
+        fingerprints = _fingerprints(usual)
         is_ours = not fingerprints or not fingerprints.isdisjoint(sources.values())
     return usual if is_ours else own
 

@@ -33,7 +33,8 @@ class Dimension:
 
     def __str__(self) -> str:
         if self.is_range:
-            return "..".join(map(str, self.values)) + ":log" * self.log
+            low, high = self.values
+            return f"{low}..{high}:log" if self.log else f"{low}..{high}"
         return ",".join(f"[{spelled(value)}]" if isinstance(value, tuple) else spelled(value) for value in self.values)
 
     def as_stored(self, value: Any) -> Any:
@@ -69,16 +70,16 @@ _FIXED = (*DATA_PARAMETERS, *MEASURING, *QUANTIZING, *_SCORING, "baseline", "rep
 
 def parse_space(space: Any) -> dict[str, Dimension]:
     if isinstance(space, str):
-        space = {
-            name.strip(): text for name, _, text in (part.partition("=") for part in space.split(";") if part.strip())
-        }
+        entries = [entry.partition("=") for entry in space.split(";") if entry.strip()]
+        space = {name.strip(): text for name, _, text in entries}
     if not isinstance(space, dict) or not space or "" in [value for value in space.values() if isinstance(value, str)]:
         raise InputError("space must be a dict, or text such as 'lr=1e-5..1e-3:log; batch_size=16,32'.")
     check_names(space, PARAMETERS)
-    for name in (name for name in space if name in _FIXED):
-        raise InputError(
-            f"{name} cannot be searched: it changes how trials are scored, or not their model. Sweep over it."
-        )
+    for name in space:
+        if name in _FIXED:
+            raise InputError(
+                f"{name} cannot be searched: it changes how trials are scored, or not their model. Sweep over it."
+            )
     return {name: _dimension(name, value) for name, value in space.items()}
 
 
@@ -87,4 +88,6 @@ def usual_space(config: Config) -> dict[str, Dimension]:
     assert config.lr is not None and config.batch_size is not None
     space: dict[str, Any] = {"lr": (config.lr / 4, config.lr * 4, "log"), "warmup": (0, 0.3), "weight_decay": (0, 0.1)}
     space["batch_size"] = [max(config.batch_size // 2, 1), config.batch_size]
-    return parse_space(space | ({"lora_r": [4, 8, 16, 32]} if config.uses_lora else {}))
+    if config.uses_lora:
+        space["lora_r"] = [4, 8, 16, 32]
+    return parse_space(space)

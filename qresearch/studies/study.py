@@ -12,6 +12,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,142 +20,155 @@ import pandas as pd
 
 from ..config.errors import InputError
 from ..config.files import Result, shown, write_text
-from ..config.parameters import DATA_PARAMETERS, MEASURING, Config
+from ..config.parameters import DATA_PARAMETERS, MEASURING
 from ..config.settings import find_settings
-from ..report.answer import compared
 from ..report.exports import latex_table, markdown_table, write_delimited
 from ..report.page import Report
 from ..report.sweep import summary_cells, sweep_report
+from ..results.run import split_name
+from ..results.scores import Estimate
+from qresearch.results.studies import (
+    Cell,
+    CellVariant,
+    FailedCell,
+    FinishedCell,
+    ScoredRows,
+    SweepResult,
+)
+from ..results.variants import Measurement
 from ..runs.record import Run, open_run
-from .estimates import Cell
 from .settings import call_of
-from .store import Finished, finish_study, inside, study_folder
+from .store import STUDY, Finished, finish_study, inside, own_losses, study_folder
 from .summary import summarize
 
 # %% ../../nbs/api/studies/study.ipynb #64591a86
-_KEPT = (
-    "metrics",
-    "interval",
-    "difference",
-    "ship_bytes",
-    "bytes",
-    "examples_per_second",
-    "latency_seconds",
-    "parameters",
-    "nonzero",
-)
+def _cell_variant(variant: Measurement) -> CellVariant:
+    return CellVariant(**variant.model_dump(include=set(CellVariant.model_fields)), zeros=variant.sparsity)
 
 
-def cell_of(run: Run, values: dict[str, Any], folder: Path, task: str | None = None) -> Cell:
+def cell_of(run: Run, values: dict[str, Any], folder: Path, task: str | None = None) -> FinishedCell:
     "`values` are the run's place on the axes. Its report is rendered if it has none."
-    result, data = run.result, run.result["data"]
-    if not (report := run.path / "report.html").is_file():
+    result, data = run.record, run.record.data
+    report = run.path / "report.html"
+    if not report.is_file():
         with suppress(OSError, InputError):  # Someone else's run may be read-only, or have lost its predictions.
             run.report().save()
-    variants = {
-        name: {key: found[key] for key in _KEPT if key in found} | {"zeros": found["sparsity"]}
-        for name, found in compared(result).items()
-    }
-    return {
-        "values": values,
-        "task": task or data["name"],
-        "seed": result["config"]["seed"],
-        "run": inside(run.path, folder),
-        "has_report": report.is_file(),
-        "error": None,
-        "model": result["model"]["name"],
-        "rows": [data["fingerprint"], data["reported_on"], data["rows"][data["reported_on"]]],
-        "is_sampled": data["rows"][data["reported_on"]] == result["config"].get("limit"),
-        "variants": variants,
-        "training_seconds": result["training"]["seconds"],
-        **{key: data[key] for key in ("objective", "labels")},
-        **{key: result[key] for key in ("metric", "reference", "notes", "environment")},
-    }
+    return FinishedCell(
+        values=values,
+        task=task or data.name,
+        seed=result.config["seed"],
+        run=inside(run.path, folder),
+        error=None,
+        has_report=report.is_file(),
+        model=result.model.name,
+        rows=ScoredRows(data.fingerprint, data.reported_on, data.test_rows),
+        is_sampled=data.test_rows == result.config["limit"],
+        variants={name: _cell_variant(variant) for name, variant in result.measured.items()},
+        training_seconds=result.training.seconds,
+        objective=data.objective,
+        labels=data.labels,
+        metric=result.metric,
+        losses=result.losses,
+        reference=result.reference,
+        notes=result.notes,
+        environment=result.environment,
+    )
 
 
-def failed_cell(values: dict[str, Any], task: str, seed: int, why: str) -> Cell:
-    return {"values": values, "task": task, "seed": seed, "run": None, "error": why}
+def failed_cell(values: dict[str, Any], task: str, seed: int, why: str) -> FailedCell:
+    return FailedCell(values=values, task=task, seed=seed, run=None, error=why)
 
 # %% ../../nbs/api/studies/study.ipynb #269bcdb7
-def _ends(estimate: dict[str, Any] | None, name: str) -> dict[str, float | None]:
-    low, high = (estimate or {}).get("interval") or (None, None)
-    return {name: (estimate or {}).get("value"), f"{name}_low": low, f"{name}_high": high}
+def _columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
+    low, high = estimate.interval if estimate and estimate.interval else (None, None)
+    return {name: estimate.value if estimate else None, f"{name}_low": low, f"{name}_high": high}
 
 
 def _csv(frame: pd.DataFrame) -> str:
-    write_delimited(frame.map(lambda cell: str(cell) if isinstance(cell, tuple) else cell), stream := io.StringIO())
+    stream = io.StringIO()
+    write_delimited(frame.map(lambda cell: str(cell) if isinstance(cell, tuple) else cell), stream)
     return stream.getvalue()
 
 
+def _place(cell: Cell) -> dict[str, Any]:
+    axes = {name: tuple(value) if isinstance(value, list) else value for name, value in cell.values.items()}
+    axes.pop("task", None)
+    return {"task": cell.task, **axes, "seed": cell.seed}
+
+
 class Study(Finished):
-    "A finished sweep or comparison: its folder, and study.json."
+    "A finished sweep or comparison: its folder, and what study.json holds."
 
     def __init__(self, path: Path, result: Result) -> None:
-        if "differences" not in result:  # Its stored intervals leave out the noise of the rows.
-            result = result | summarize(path, result["cells"], [line["task"] for line in result["averages"]])
+        if result["differences"] is None:  # See `config.migrate`.
+            cells = [FinishedCell(**cell) for cell in result["cells"] if cell["run"]]
+            result = result | summarize(path, cells, [line["task"] for line in result["averages"]]).to_dict()
         super().__init__(path, result)
 
-    def _place(self, cell: Cell) -> dict[str, Any]:
-        values = {name: tuple(value) if isinstance(value, list) else value for name, value in cell["values"].items()}
-        return {"task": cell["task"]} | values | {"task": cell["task"], "seed": cell["seed"]}
+    @cached_property
+    def record(self) -> SweepResult:
+        "`result`, typed."
+        return SweepResult.from_stored(self.result, self.path / STUDY)
 
-    def _folder(self, cell: Cell) -> str:
-        return os.path.normpath(self.path / cell["run"])
+    def _folder(self, cell: FinishedCell) -> str:
+        return os.path.normpath(self.path / cell.run)
+
+    def _row(self, cell: FinishedCell, name: str) -> dict[str, Any]:
+        variant = cell.variants[name]
+        return {
+            **_place(cell),
+            "variant": name,
+            "metric": cell.metric,
+            **_columns("score", cell.score(name)),
+            **variant.metrics,
+            **variant.model_dump(exclude={"metrics", "interval", "difference"}),
+            "scored_on": split_name(cell.rows.split),
+            "training_seconds": cell.training_seconds,
+            "path": self._folder(cell),
+        }
 
     @property
     def table(self) -> pd.DataFrame:
-        "A row for each run and variant. `score` is the headline `metric`, and `zeros` the measured sparsity."
-        rows = [
-            self._place(cell)
-            | {"variant": name, "metric": cell["metric"]}
-            | _ends({"value": found["metrics"][cell["metric"]], "interval": found["interval"]}, "score")
-            | found["metrics"]
-            | {key: value for key, value in found.items() if key not in ("metrics", "interval", "difference")}
-            | {"scored_on": "validation" if cell["rows"][1] == "selection" else cell["rows"][1]}
-            | {"training_seconds": cell["training_seconds"], "path": self._folder(cell)}
-            for cell in self.result["cells"]
-            for name, found in cell.get("variants", {}).items()
-            if name != "baseline"
-        ]
-        return pd.DataFrame(rows)
+        "A row for each run and variant. `score` is the main `metric`, and `zeros` the measured sparsity."
+        return pd.DataFrame(
+            [self._row(cell, name) for cell in self.record.finished for name in cell.variants if name != "baseline"]
+        )
 
     @property
     def summary(self) -> pd.DataFrame:
         "A row for each task, setting and variant, over the seeds; and then the suites' averages."
         rows = [
-            {key: line[key] for key in ("task", "setting", "variant", "metric")}
-            | {"seeds": len(line["scores"])}
-            | _ends(line["score"], "score")
-            | _ends(line["difference"], "difference")
-            | {key: line.get(key) for key in ("bytes", "examples_per_second", "on_front", "rows")}
-            for line in [*self.result["lines"], *self.result["averages"]]
+            {
+                **line.model_dump(include={"task", "setting", "variant", "metric"}),
+                "seeds": len(line.scores),
+                **_columns("score", line.score),
+                **_columns("difference", line.difference),
+                **{key: getattr(line, key, None) for key in ("bytes", "examples_per_second", "on_front", "rows")},
+            }
+            for line in [*self.record.lines, *self.record.averages]
         ]
         return pd.DataFrame(rows)
 
     @property
     def differences(self) -> pd.DataFrame:
         "A variant of one `setting` minus the same variant of the setting `against`, paired by seed and by row."
-        keys = ("task", "variant", "setting", "against", "metric", "seeds", "rows")
-        rows = [
-            {key: line[key] for key in keys} | _ends(line["difference"], "difference")
-            for line in self.result["differences"]
-        ]
-        return pd.DataFrame(rows, columns=[*keys, *_ends(None, "difference")])
+        rows = [dict(line) | _columns("difference", line.difference) for line in self.record.differences]
+        keys = ["task", "variant", "setting", "against", "metric", "seeds", "rows"]
+        return pd.DataFrame(rows, columns=[*keys, *_columns("difference", None)])
 
     @property
     def failed(self) -> list[dict[str, Any]]:
-        "The cells without a run: their values, and the `error`."
-        return [self._place(cell) | {"error": cell["error"]} for cell in self.result["cells"] if cell["error"]]
+        "The combinations that have no run: their values, and the `error`."
+        return [_place(cell) | {"error": cell.error} for cell in self.record.failed]
 
     @property
     def runs(self) -> list[Run]:
-        return [
-            open_run(path) for path in dict.fromkeys(self._folder(cell) for cell in self.result["cells"] if cell["run"])
-        ]
+        return [open_run(path) for path in dict.fromkeys(map(self._folder, self.record.finished))]
 
     def export(self, path: str | os.PathLike) -> Path:
         "Write the summary as CSV, Markdown or LaTeX, by the ending of `path`."
-        target, cells = Path(path).expanduser(), summary_cells(self.result)
+        target = Path(path).expanduser()
+        cells = summary_cells(self.record)
         texts = {".csv": _csv(self.summary), ".md": markdown_table(*cells), ".tex": latex_table(*cells)}
         if target.suffix.lower() not in texts:
             raise InputError(f"Cannot tell the format of {target}. End its name in .csv, .md or .tex.")
@@ -162,7 +176,7 @@ class Study(Finished):
         return target
 
     def report(self) -> Report:
-        return sweep_report(self.result, self.path / "report.html")
+        return sweep_report(self.record, self.path / "report.html")
 
     def save(self) -> None:
         write_text(self.path / "table.csv", _csv(self.table))
@@ -172,14 +186,16 @@ class Study(Finished):
         super().save()
 
     def __repr__(self) -> str:
-        return f"Study({self.path}): {len(self.result['cells'])} cells, of which {len(self.failed)} failed"
+        return f"Study({self.path}): {len(self.record.cells)} runs, of which {len(self.failed)} failed"
 
 
 def publish(folder: Path, kind: str, call: str, cells: list[Cell], suites: Iterable[str] = (), **more: Any) -> Study:
     "Write study.json, which also gets `more`, the tables and the report."
-    return finish_study(
-        Study, folder, kind, {"call": call, "cells": cells} | summarize(folder, cells, [*suites]) | more
-    )
+    finished = [cell for cell in cells if isinstance(cell, FinishedCell)]
+    content = {"call": call, "cells": [cell.to_dict() for cell in cells]}
+    content |= summarize(folder, finished, list(suites)).to_dict()
+    losses = [name for cell in finished for name in cell.losses]
+    return finish_study(Study, folder, kind, content | own_losses(losses) | more)
 
 # %% ../../nbs/api/studies/study.ipynb #ac09db68
 def _runs_in(path: Any) -> list[Run]:
@@ -187,21 +203,22 @@ def _runs_in(path: Any) -> list[Run]:
         raise InputError(f"compare takes runs or their folders, but got {path!r:.80}.")
     folder = Path(path).expanduser()
     within = [] if (folder / "run.json").is_file() else sorted(folder.glob("*/result.json"))
-    runs = [open_run(found.parent) for found in within] or [open_run(folder)]
-    return sorted(runs, key=lambda run: bool(run.result["config"]["sparsity"]))
+    runs = [open_run(file.parent) for file in within] or [open_run(folder)]
+    return sorted(runs, key=lambda run: bool(run.record.config["sparsity"]))
 
 # %% ../../nbs/api/studies/study.ipynb #5a601e54
 _NO_AXES = (*DATA_PARAMETERS, *(name for name in MEASURING if name != "selection_only"), "quantize", "report_to", "out")
 
 
 def _task_names(runs: list[Run]) -> list[str]:
-    data = [(run.result["data"]["name"], run.result["data"]["fingerprint"]) for run in runs]
+    data = [(run.record.data.name, run.record.data.fingerprint) for run in runs]
     versions = Counter(name for name, _ in set(data))
     return [name if versions[name] == 1 else f"{name} ({fingerprint[:6]})" for name, fingerprint in data]
 
 
 def _places(runs: list[Run], tasks: list[str]) -> list[dict[str, Any]]:
-    configs, seen = [Config().to_dict() | run.result["config"] for run in runs], defaultdict(set)
+    configs = [run.record.config for run in runs]
+    seen = defaultdict(set)
     for task, config in zip(tasks, configs, strict=True):
         for name, value in config.items():
             seen[name, task].add(json.dumps(value))
@@ -216,10 +233,12 @@ def _places(runs: list[Run], tasks: list[str]) -> list[dict[str, Any]]:
 def compare(paths: Iterable[str | os.PathLike] | str | os.PathLike, out: str | os.PathLike | None = None) -> Study:
     "The table and report of finished runs. They stay where they are; `out` gets the study's own files."
     given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-    if not (runs := list({run.path.resolve(): run for path in given for run in _runs_in(path)}.values())):
+    runs = list({run.path.resolve(): run for path in given for run in _runs_in(path)}.values())
+    if not runs:
         raise InputError("compare got no runs. Give a list of their folders.")
-    folder, tasks = Path(out).expanduser() if out else find_settings().runs_folder() / "comparison", _task_names(runs)
+    folder = Path(out).expanduser() if out else find_settings().runs_folder() / "comparison"
+    tasks = _task_names(runs)
     with study_folder(folder, "comparison"):
         placed = zip(runs, _places(runs, tasks), tasks, strict=True)
-        cells = [cell_of(run, values, folder, task) for run, values, task in placed]
+        cells: list[Cell] = [cell_of(run, values, folder, task) for run, values, task in placed]
         return publish(folder, "comparison", call_of("compare", {"paths": [shown(run.path) for run in runs]}), cells)

@@ -22,12 +22,12 @@ from ..config.values import is_named
 from ..data.catalog import SUITES, task_name
 from ..data.task import Task
 from ..models.hardware import restoring_process
+from ..results.studies import Cell
 from ..runs.request import Request, make_request
 from ..runs.resolve import request_of
 from ..runs.runner import run_request, spec_for, train_ahead
 from ..runs.spec import RunSpec
 from ..runs.store import is_finished
-from .estimates import Cell
 from .overwriting import OVERWRITE, clear_study
 from .settings import call_of, config_names, out_folder, split_settings, values_of
 from .sources import check_sources, sources_of, usual_folder
@@ -85,7 +85,7 @@ def _refuse_mistakes(cells: list[Planned], excused: set[str]) -> None:
         for value in dict.fromkeys(cell.values[name] for cell in cells):
             errors = [cell.error for cell in cells if cell.values[name] == value]
             if all(errors) and not (name == "task" and value in excused):
-                raise InputError(f"No cell can run with {name}={spelled(value)}: {errors[0]}")
+                raise InputError(f"No combination can run with {name}={spelled(value)}: {errors[0]}")
 
 
 def _earlier_runs(out: Path | None, call: str) -> list[tuple[dict[str, Any], Path]]:
@@ -101,7 +101,7 @@ def plan_grid(
 ) -> tuple[list[Planned], list[str]]:
     "The cells, with the seeds of a setting together, and the suites that `task` names."
     named = is_named(task) or isinstance(task, list | tuple)
-    given = ({"task": task} if named and task is not None else {}) | parameters
+    given = {"task": task, **parameters} if named and task is not None else dict(parameters)
     values: dict[str, list[Any]] = {"config": config_names(given.pop("config", None))}
     values |= {name: values_of(name, value) for name, value in given.items()}
     suites: list[str] = []
@@ -136,7 +136,7 @@ def plan_grid(
     _refuse_mistakes(cells, {member for suite in suites for member in SUITES[suite]})
     for cell in cells:
         if cell.error:
-            say(f"The cell {cell.name} cannot run, and is left out: {cell.error}", warning=True)
+            say(f"The combination {cell.name} cannot run, and is excluded: {cell.error}", warning=True)
     return cells, suites
 
 # %% ../../nbs/api/studies/sweep.ipynb #608744ef
@@ -164,7 +164,7 @@ def _finish(cell: Planned, folder: Path, callbacks: tuple[Callback, ...]) -> Cel
             return outcome
         why = outcome.why
     if cell.training or not cell.error:  # The others were announced when they were planned.
-        say(f"The cell {cell.name} failed, and the rest go on: {why}", warning=True)
+        say(f"The run with {cell.name} failed, and the rest go on: {why}", warning=True)
     return failed_cell(cell.values, task, cell.config.seed, why)
 
 
@@ -175,7 +175,7 @@ def _carry_out(
 
     def finish(indices: list[int]) -> None:
         for index in indices:
-            say(f"Cell {len(done) + 1} of {len(cells)}: {cells[index].name}")
+            say(f"Run {len(done) + 1} of {len(cells)}: {cells[index].name}")
             done[index] = _finish(cells[index], folder, callbacks)
 
     baselines = {cell.dense.training: cell.dense for cell in cells if cell.dense}
@@ -198,9 +198,11 @@ def sweep(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Stud
     """A run for each combination of the parameters that are lists, and their table. It takes the parameters of `run`,
     and `workers` and `backend`. Finished runs under `out` are reused, unless `overwrite` is true."""
     settings, given = split_settings(parameters, POOL | OVERWRITE, [*PARAMETERS, "config"])
-    overwrite, out = settings.pop("overwrite"), out_folder(given.pop("out", None))
+    overwrite = settings.pop("overwrite")
+    out = out_folder(given.pop("out", None))
     runs = find_settings().runs_folder(config_names(given.get("config"))[0])
-    listeners, call = checked_callbacks(callbacks), call_of("sweep", {"task": task} | parameters)
+    listeners = checked_callbacks(callbacks)
+    call = call_of("sweep", {"task": task} | parameters)
     check_backend(settings["backend"])
     check_study_folder(out or runs / "sweep", "sweep")
     cells, suites = plan_grid(task, given, [] if overwrite else _earlier_runs(out, call))

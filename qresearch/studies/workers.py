@@ -6,6 +6,7 @@
 __all__ = ['POOL', 'Spread', 'Failure', 'attempt', 'check_backend', 'pool']
 
 # %% ../../nbs/api/studies/workers.ipynb #d028b940
+import math
 import os
 import threading
 import time
@@ -70,11 +71,12 @@ def _leave_with(parent: int) -> None:
 
 
 def _environment(slot: int, workers: int, own_gpu: bool) -> dict[str, str]:
-    found = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_threads() // workers))}
-    if own_gpu and (count := torch.cuda.device_count()):
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-        found["CUDA_VISIBLE_DEVICES"] = visible[slot % count]
-    return found
+    variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_threads() // workers))}
+    gpus = torch.cuda.device_count()
+    if own_gpu and gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+        variables["CUDA_VISIBLE_DEVICES"] = visible[slot % gpus]
+    return variables
 
 
 @contextmanager
@@ -92,11 +94,13 @@ def _local(workers: int, own_gpu: bool) -> Iterator[Spread]:
             return Failure(f"It cannot be sent to a worker ({cause(error.__cause__ or error)}). Use workers=1.")
         except loky.BrokenProcessPool:
             pools[slot] = start(slot)
-            return Failure("Its process died, most likely for want of memory. Use fewer workers.")
+            return Failure("Its process died, most likely out of memory. Use fewer workers.")
         finally:
             idle.put(slot)
 
-    pools, idle, threads = list(map(start, range(workers))), SimpleQueue[int](), ThreadPoolExecutor(workers)
+    pools = [start(slot) for slot in range(workers)]
+    threads = ThreadPoolExecutor(workers)
+    idle = SimpleQueue[int]()
     for slot in range(workers):
         idle.put(slot)
     try:
@@ -118,7 +122,8 @@ def _on_node(here: str, mark: str, work: Callable[..., Any], job: tuple) -> Any:
 def _ray(workers: int, mark: Path, own_gpu: bool) -> Iterator[Spread]:
     import ray
 
-    if ours := not ray.is_initialized():
+    was_connected = ray.is_initialized()
+    if not was_connected:
         try:
             ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", logging_level="ERROR")
         except (ConnectionError, ray.exceptions.RayError) as error:
@@ -127,14 +132,17 @@ def _ray(workers: int, mark: Path, own_gpu: bool) -> Iterator[Spread]:
                 "`ray start --head`, or name one in RAY_ADDRESS."
             ) from None
     cores = [int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    gpus = int(ray.cluster_resources().get("GPU", 0)) * own_gpu
+    gpus = int(ray.cluster_resources().get("GPU", 0)) if own_gpu else 0
     workers = workers or gpus or len(cores) or 1
-    share = {"num_cpus": max(1, min([sum(cores) // workers, *cores])), "num_gpus": gpus and 1 / -(-workers // gpus)}
-    remote, started = ray.remote(_on_node).options(**share, max_retries=0), []  # type: ignore[arg-type]
+    num_cpus = max(1, min([sum(cores) // workers, *cores]))
+    num_gpus = 1 / math.ceil(workers / gpus) if gpus else 0
+    remote: Any = ray.remote(_on_node).options(num_cpus=num_cpus, num_gpus=num_gpus, max_retries=0)
+    started = []
     threads = ThreadPoolExecutor(workers)
 
     def on_the_cluster(work: Callable[..., Any], job: tuple) -> Any:
-        started.append(pending := remote.remote(os.getcwd(), str(mark.resolve()), work, job))
+        pending = remote.remote(os.getcwd(), str(mark.resolve()), work, job)
+        started.append(pending)
         try:
             return ray.get(pending)
         except ray.exceptions.RayError as error:
@@ -147,7 +155,7 @@ def _ray(workers: int, mark: Path, own_gpu: bool) -> Iterator[Spread]:
         # Cancelling a finished task can bring Ray's driver down.
         for pending in ray.wait(started, num_returns=len(started), timeout=0)[1] if started else ():
             ray.cancel(pending, force=True)
-        if ours:
+        if not was_connected:
             ray.shutdown()
 
 # %% ../../nbs/api/studies/workers.ipynb #c9550bfb
@@ -160,7 +168,9 @@ def check_backend(backend: str) -> None:
 def pool(workers: int, backend: str, mark: Path, device: str) -> Iterator[Spread | None]:
     "A function that does `work` with the arguments of each job, and returns when all are done."
     own_gpu = device in ("auto", "cuda")
-    if backend != "ray" and (workers := workers or torch.cuda.device_count() * own_gpu) < 2:
+    if backend == "local" and own_gpu and not workers:
+        workers = torch.cuda.device_count()
+    if backend == "local" and workers < 2:
         yield None
         return
     with _ray(workers, mark, own_gpu) if backend == "ray" else _local(workers, own_gpu) as spread:
