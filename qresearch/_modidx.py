@@ -648,6 +648,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'qresearch.cli.main._tasks': ('cli/main.html#_tasks', 'qresearch/cli/main.py'),
                                     'qresearch.cli.main.execute_report': ('cli/main.html#execute_report', 'qresearch/cli/main.py'),
                                     'qresearch.cli.main.main': ('cli/main.html#main', 'qresearch/cli/main.py')},
+            'qresearch.cli.summary': {'qresearch.cli.summary.run_summary': ('cli/summary.html#run_summary', 'qresearch/cli/summary.py')},
             'qresearch.config.checksums': { 'qresearch.config.checksums._files_in': ( 'config/checksums.html#_files_in',
                                                                                       'qresearch/config/checksums.py'),
                                             'qresearch.config.checksums.check_intact': ( 'config/checksums.html#check_intact',

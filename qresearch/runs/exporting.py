@@ -14,7 +14,7 @@ from ..backends.predictor import Predictor, existing_folder, folder_of_variant, 
 from ..backends.table import FILE_FORMATS, backend_of, imported
 from ..config.checksums import CARD, sealed_write
 from ..config.errors import InputError
-from ..config.files import DESCRIPTION, is_occupied, read_stored, write_text
+from ..config.files import DESCRIPTION, is_occupied, write_text
 from ..config.values import SWITCH
 from ..serving.damage import CHECKSUMS
 
@@ -33,11 +33,12 @@ def _check_target(target: Path, folder: Path, overwrite: bool) -> None:
 
 
 def _write_card(folder: Path, draft: Path) -> None:
-    "It is made anew from the run's result. Without one, only a card that came with checksums is known to be safe."
+    "It is made again from the run's result. Without one, only a card that came with checksums is known to be safe."
     from qresearch.report.card import model_card
+    from qresearch.results.run import read_result
 
-    result = read_stored(folder.parent / "result.json") if (folder.parent / "run.json").is_file() else {}
-    if folder.name in result.get("variants", ()):
+    result = read_result(folder.parent) if (folder.parent / "run.json").is_file() else None
+    if result and folder.name in result.variants:
         write_text(draft / CARD, model_card(result, folder.name, (draft / "predict.py").is_file()))
     elif (folder / CHECKSUMS).is_file() and (folder / CARD).is_file():
         shutil.copyfile(folder / CARD, draft / CARD)
