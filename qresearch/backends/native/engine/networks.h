@@ -1,4 +1,4 @@
 /* The architectures. Each vector path compiles this once, with its own VECTOR_BYTES and NETWORKS. */
-#include "vectors.h"
+#include "encoder.h"
 
-const Network *const NETWORKS[] = {NULL};
+const Network *const NETWORKS[] = {&encoder_network, NULL};
