@@ -5074,6 +5074,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'qresearch/studies/overwriting.py'),
                                                'qresearch.studies.overwriting._remove_empty_folders': ( 'studies/overwriting.html#_remove_empty_folders',
                                                                                                         'qresearch/studies/overwriting.py'),
+                                               'qresearch.studies.overwriting._was_placed_by_user': ( 'studies/overwriting.html#_was_placed_by_user',
+                                                                                                      'qresearch/studies/overwriting.py'),
                                                'qresearch.studies.overwriting.clear_runs': ( 'studies/overwriting.html#clear_runs',
                                                                                              'qresearch/studies/overwriting.py'),
                                                'qresearch.studies.overwriting.clear_study': ( 'studies/overwriting.html#clear_study',

@@ -109,7 +109,6 @@ def _bullets(items: list[str]) -> str:
 
 def model_card(result: RunResult, variant: str | None = None, has_script: bool = False) -> str:
     "`has_script` says that the folder has a predict.py."
-    result = RunResult.model_validate(result)
     title = f"{_name(result.model)} on {result.data.name}"
     parts = [
         f"---\n{yaml.safe_dump(_metadata(result, variant or result.main), sort_keys=False)}---",

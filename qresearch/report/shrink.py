@@ -15,7 +15,7 @@ from .answer import against_original, effect
 from .front import Mark, front_figures
 from .page import Html, Report, bullets, headline, how_to_repeat, join, note, section, table, tag
 from .run import repeat_call
-from .style import change_cell, megabytes, metric_name, points, score_cell, score_header, times
+from .style import change_cell, megabytes, metric_name, points, score_cell, score_header, speed, times
 from ..results.run import split_name
 from ..results.scores import Metric
 from ..results.studies import CandidateModel, Limits, ScoredModel, ShrinkResult
@@ -70,7 +70,8 @@ def shrink_verdict(result: ShrinkResult) -> str:
     if winner.ship_bytes:
         smaller += f" ({baseline.bytes / winner.bytes:,.1f} times in weights alone)"
     return (
-        f"{outcome}: {winner.candidate} ({winner.variant}) is {smaller} and has {times(winner.speedup)} its speed. "
+        f"{outcome}: {winner.candidate} ({winner.variant}) is {smaller} and has {times(winner.speedup)} its speed, at "
+        f"{megabytes(winner.size)} MB and {speed(winner.examples_per_second)} rows/s. "
         f"On {result.data.test_rows:,} {split} rows it scores {points(winner.score.value, metric=metric)} "
         f"{metric_name(metric.name)} against {points(baseline.score.value, metric=metric)}: "
         f"{effect(winner.difference, metric)}.{against_original(result.model, {'the winner': winner})} {took}"

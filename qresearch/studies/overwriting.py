@@ -15,13 +15,13 @@ from ..config.errors import InputError
 from ..config.files import read_json, read_stored, remove
 from ..config.parameters import Config
 from ..config.settings import find_settings
-from ..config.values import SWITCH
 from ..runs.store import clear_drafts, locked, made_by_run
-from .settings import OwnParameters
-from .store import EARLIER, STUDY, TABLES, TRAININGS, named_runs, write_study
+from .settings import EARLIER
+from .settings import OVERWRITE as OWN
+from .store import STUDY, TABLES, TRAININGS, named_runs, write_study
 
 # %% ../../nbs/api/studies/overwriting.ipynb #3dff9992
-OVERWRITE: OwnParameters = {"overwrite": (False, SWITCH)}
+OVERWRITE = OWN
 _HEX = "[0-9a-f]"
 
 
@@ -30,13 +30,18 @@ def _holds_usual_runs(folder: Path) -> bool:
     return any(folder.resolve() == settings.runs_folder(name).resolve() for name in (None, *settings.sections))
 
 
+def _was_placed_by_user(run: Path) -> bool:
+    result = read_stored(run / "result.json")
+    return bool(result and result["config"]["out"])
+
+
 def _own_runs(folder: Path) -> list[Path]:
     runs = [file.parent for file in folder.glob(f"*-{_HEX * 8}/run.json")]
     if _holds_usual_runs(folder):
         studies = [folder / STUDY, *folder.glob(f"{EARLIER}/*/{STUDY}"), *folder.glob(f"trials/{_HEX * 16}.json")]
         named = {Path(part["run"]).name for file in studies if file.is_file() for part in named_runs(read_json(file))}
         runs = [run for run in runs if run.name in named]
-    return [run for run in runs if not read_stored(run / "result.json").get("config", {}).get("out")]
+    return [run for run in runs if not _was_placed_by_user(run)]
 
 
 def _own_files(folder: Path) -> list[Path]:

@@ -17,7 +17,6 @@ from ..config.messages import say
 from ..config.migrate import FORMAT
 from ..config.parameters import PARAMETERS, parse_value
 from ..config.settings import check_section_free, find_settings, save_section, section_of
-from ..config.values import whole_number
 from ..models.hardware import environment, restoring_process
 from ..report.page import Report
 from ..report.search import search_report, search_verdict
@@ -27,12 +26,12 @@ from ..runs.request import make_request
 from ..runs.runner import spec_for
 from ..runs.spec import RunSpec
 from ..runs.store import file_stem
-from .overwriting import OVERWRITE, clear_study
-from .settings import OwnParameters, call_of, out_folder, split_settings
+from .overwriting import clear_study
+from .settings import SEARCH_SETTINGS, call_of, out_folder, split_settings
 from .space import Dimension, parse_space, usual_space
 from .store import STUDY, Finished, check_study_folder, study_folder, write_study
 from .trials import Trials
-from .workers import POOL, Failure, check_backend, pool
+from .workers import Failure, check_backend, pool
 
 # %% ../../nbs/api/studies/search.ipynb #cad8b1c8
 class Search(Finished):
@@ -104,9 +103,6 @@ def _space_of(space: Any, spec: RunSpec, given: dict[str, Any]) -> tuple[dict[st
     return usual, first if all(_within(usual[name], value) for name, value in first.items()) else None
 
 # %% ../../nbs/api/studies/search.ipynb #f85d6b7c
-_SETTINGS: OwnParameters = POOL | OVERWRITE | {"trials": (20, whole_number(1))}
-
-
 def _run_trials(trials: Trials, count: int, first: dict[str, Any] | None, where: dict[str, Any]) -> None:
     trials.begin(first)
     places = range(len(trials.ended()), count)
@@ -138,7 +134,7 @@ def _best(ended: list[Trial], metric: Metric) -> int:
 def search(task: Any = None, *, space: Any = None, name: str | None = None, **parameters: Any) -> Search:
     """Search `space` with Optuna, and save the winner as the section `name` of settings.ini. It takes the parameters of
     `run`, and `trials`, `workers` and `backend`. `overwrite=True` starts the search over."""
-    where, given = split_settings(parameters, _SETTINGS, [*PARAMETERS, "config"])
+    where, given = split_settings(parameters, SEARCH_SETTINGS, [*PARAMETERS, "config"])
     count, overwrite = where.pop("trials"), where.pop("overwrite")
     out = out_folder(given.pop("out", None))
     check_backend(where["backend"])

@@ -28,12 +28,12 @@ from ..runs.resolve import request_of
 from ..runs.runner import run_request, spec_for, train_ahead
 from ..runs.spec import RunSpec
 from ..runs.store import is_finished
-from .overwriting import OVERWRITE, clear_study
-from .settings import call_of, config_names, out_folder, split_settings, values_of
+from .overwriting import clear_study
+from .settings import OVERWRITE, POOL, call_of, config_names, out_folder, split_settings, values_of
 from .sources import check_sources, sources_of, usual_folder
 from .store import STUDY, TRAININGS, check_study_folder, study_folder
 from .study import Study, cell_of, failed_cell, publish
-from .workers import POOL, Failure, Spread, attempt, check_backend, pool
+from .workers import Failure, Spread, attempt, check_backend, pool
 from ..training.events import Callback, checked_callbacks
 
 # %% ../../nbs/api/studies/sweep.ipynb #37a11a07

@@ -28,13 +28,12 @@ from joblib.externals import loky
 from ..config.errors import InputError, cause, without_secrets
 from ..config.files import DiskFullError
 from ..config.registry import registered, with_registered
-from ..config.values import choice, whole_number
 from ..models.allocator import release_memory
 from ..models.hardware import usable_threads
-from .settings import OwnParameters
+from . import settings
 
 # %% ../../nbs/api/studies/workers.ipynb #3241d218
-POOL: OwnParameters = {"workers": (0, whole_number(0, 4096)), "backend": ("local", choice("local", "ray"))}
+POOL = settings.POOL
 
 
 @dataclass(frozen=True)
