@@ -7,7 +7,6 @@ __all__ = ['query_rows', 'ranking_scores', 'Bm25', 'RankingReport']
 
 # %% ../../nbs/api/objectives/ranking.ipynb #620fe09c
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from datasets import Dataset, Features, List, Value
@@ -40,7 +39,8 @@ def _dcg(gains: np.ndarray) -> float:
 def ranking_scores(ranked: np.ndarray, judged: Iterable[float], floor: float = 0) -> dict[str, float]:
     """`ranked` has the gains of the documents that were returned, in their order, and `judged` those of all the
     query's. A gain above `floor` is relevant."""
-    ideal, places = np.array(sorted(judged, reverse=True)), np.flatnonzero(ranked > floor) + 1
+    ideal = np.array(sorted(judged, reverse=True))
+    places = np.flatnonzero(ranked > floor) + 1
     relevant = np.sum(ideal > floor)
     if not relevant:
         return dict.fromkeys(("ndcg", "mrr", "map", "recall"), 0.0)
@@ -53,20 +53,20 @@ def ranking_scores(ranked: np.ndarray, judged: Iterable[float], floor: float = 0
 
 # %% ../../nbs/api/objectives/ranking.ipynb #257dd7ab
 class Bm25:
-    """With k1 = 1.2 and b = 0.75. `documents` are read once, and not kept. Without spaces, pairs of characters are the
-    words."""
+    "`documents` are read once, and not kept. In a script without spaces, pairs of characters are the words."
 
-    def __init__(self, documents: Iterable[str], queries: list[str]) -> None:
-        terms: dict[str, Any] = (
-            {"analyzer": "char", "ngram_range": (2, 2)} if is_unspaced(queries) else {"token_pattern": r"\w+|^\W*$"}
-        )
-        self.words, self.queries = CountVectorizer(**terms, dtype=np.float32), queries
+    def __init__(self, documents: Iterable[str], queries: list[str], k1: float = 1.2, b: float = 0.75) -> None:
+        if is_unspaced(queries):
+            self.words = CountVectorizer(analyzer="char", ngram_range=(2, 2), dtype=np.float32)
+        else:
+            self.words = CountVectorizer(token_pattern=r"\w+|^\W*$", dtype=np.float32)
+        self.queries = queries
         counts = self.words.fit_transform(documents).tocoo()
-        lengths, spread = np.bincount(counts.row, counts.data), np.bincount(counts.col)
-        rarity = np.log(1 + (counts.shape[0] - spread + 0.5) / (spread + 0.5))
-        counts.data *= (
-            rarity[counts.col] * 2.2 / (counts.data + 1.2 * (0.25 + 0.75 * lengths[counts.row] / lengths.mean()))
-        )
+        lengths = np.bincount(counts.row, counts.data)
+        frequency = np.bincount(counts.col)
+        idf = np.log(1 + (counts.shape[0] - frequency + 0.5) / (frequency + 0.5))
+        saturation = k1 * (1 - b + b * lengths[counts.row] / lengths.mean())
+        counts.data *= idf[counts.col] * (k1 + 1) / (counts.data + saturation)
         self.weights = counts.T.tocsr()
 
     def __iter__(self) -> Iterator[np.ndarray]:

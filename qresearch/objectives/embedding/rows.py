@@ -8,14 +8,12 @@ __all__ = ['HARD_NEGATIVES', 'Qrels', 'corpus_texts', 'with_hard_negatives', 'ho
 # %% ../../../nbs/api/objectives/embedding/rows.ipynb #b7c81b03
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 from datasets import Dataset
 
 from ...config.errors import InputError, listing
@@ -27,7 +25,7 @@ from ...data.formats.table import Caveat, Table, cell_text
 from ...data.labels import is_number
 from ...data.raw import RawTask, sealed
 from ...data.task import Task, column
-from ...models.cache import cache_file, private_write
+from ...models.cache import file_version, mapped_rows
 from .search import ITSELF
 from ..ranking import Bm25, query_rows
 from ..rerank.columns import QUERIES, holds_judgments, is_ranking, judgment_columns, pair_columns
@@ -43,47 +41,39 @@ def corpus_texts(corpus: Dataset) -> Iterator[str]:
 
 def with_hard_negatives(judged: dict[str, dict[str, float]], corpus: Dataset) -> dict[str, dict[str, float]]:
     "They come after any negatives that were given."
-    found = {}
+    mined = {}
     for (query, gains), scores in zip(judged.items(), Bm25(corpus_texts(corpus), list(judged)), strict=True):
         count = min(HARD_NEGATIVES + len(gains), len(scores))
         best = np.argpartition(-scores, count - 1)[:count]
         texts = corpus[best[np.lexsort([best, -scores[best]])].tolist()]["text"]
-        found[query] = gains | dict.fromkeys([text for text in texts if text not in gains][:HARD_NEGATIVES], 0.0)
-    return found
+        mined[query] = gains | dict.fromkeys([text for text in texts if text not in gains][:HARD_NEGATIVES], 0.0)
+    return mined
 
 # %% ../../../nbs/api/objectives/embedding/rows.ipynb #cef18a09
 def _entries(file: File) -> Iterator[dict[str, str]]:
     "Each one's `id`, and its title and `text` as one."
     records, unit = json_records(file)
     for number, record in records():
-        record = as_record(record, place := f"{file.source}, {unit} {number}")
-        if not (key := cell_text(record.get("_id", record.get("id")))) or "text" not in record:
+        place = f"{file.source}, {unit} {number}"
+        record = as_record(record, place)
+        key = cell_text(record.get("_id", record.get("id")))
+        if not key or "text" not in record:
             raise InputError(f"{place} needs an '_id' and a 'text'. Mend it there.")
-        check_characters(text := f"{cell_text(record.get('title'))} {cell_text(record['text'])}".strip(), place)
+        text = f"{cell_text(record.get('title'))} {cell_text(record['text'])}".strip()
+        check_characters(text, place)
         yield {"id": key, "text": text}
 
 
 def _beir_file(folder: Path, name: str) -> Path:
-    if not (found := [path for path in (folder / f"{name}.jsonl", folder / f"{name}.jsonl.gz") if path.is_file()]):
-        raise InputError(f"{folder} has qrels but no {name}.jsonl. Add it, as BEIR has it.")
-    return found[0]
+    for path in (folder / f"{name}.jsonl", folder / f"{name}.jsonl.gz"):
+        if path.is_file():
+            return path
+    raise InputError(f"{folder} has qrels but no {name}.jsonl. Add it, as BEIR has it.")
 
 
 def _mapped_corpus(raw: RawTask, path: Path) -> Dataset:
-    key = [
-        str(path.resolve()),
-        path.stat().st_size,
-        path.stat().st_mtime_ns,
-        path.stat().st_ctime_ns,
-        raw.asked.encoding,
-    ]
-    file, schema = cache_file("documents", key, "arrow"), pa.schema({"id": pa.string(), "text": pa.string()})
-    if not file.exists():
-        entries = _entries(raw.file(path))
-        with private_write(file) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
-            while lot := list(islice(entries, 10_000)):
-                writer.write_table(pa.Table.from_pylist(lot, schema))
-    return sealed(Dataset.from_file(str(file)))
+    key = [str(path.resolve()), *file_version(path), raw.asked.encoding]
+    return sealed(mapped_rows("documents", key, ("id", "text"), lambda: _entries(raw.file(path))))
 
 
 Qrels = dict[str, dict[str, float]]  # For each query's id, the gains by the documents' ids.
@@ -95,7 +85,9 @@ def _qrels(files: list[File], queries: dict[str, str], places: dict[str, int]) -
     judged = defaultdict[str, dict[str, float]](dict)
     for file in files:
         count, lacking = 0, []
-        for number, line in ((number, line.strip()) for number, line in enumerate(file.lines(), 1) if line.strip()):
+        for number, line in enumerate(map(str.strip, file.lines()), 1):
+            if not line:
+                continue
             place = f"{file.source}, line {number}"
             fields = [cell.strip(' "') for cell in (line.split("\t") if "\t" in line else re.split(r"[\s,]+", line))]
             if not (len(fields) in (3, 4) and re.fullmatch(r"-?\d+(\.\d*)?", fields[-1])):
@@ -124,7 +116,7 @@ def _without_itself(judged: Qrels, places: dict[str, int], split: str, notes: li
     return {query: gains | {query: ITSELF} if query in own else gains for query, gains in judged.items()}
 
 
-def _reported_rows(judged: Qrels, queries: dict[str, str], places: dict[str, int], corpus: Dataset) -> Dataset:
+def _test_rows(judged: Qrels, queries: dict[str, str], places: dict[str, int], corpus: Dataset) -> Dataset:
     rows = []
     for query, gains in judged.items():
         own = [places.get(document, -1 - at) for at, document in enumerate(gains)]
@@ -136,7 +128,8 @@ def _reported_rows(judged: Qrels, queries: dict[str, str], places: dict[str, int
 
 def _training_rows(judged: Qrels, queries: dict[str, str], places: dict[str, int], corpus: Dataset) -> Dataset:
     "A query's own document is no hard negative either."
-    judgments, itself = [], defaultdict[str, set[str]](set)
+    judgments = []
+    itself = defaultdict[str, set[str]](set)
     for query, gains in judged.items():
         for text, gain in zip(corpus[[places[key] for key in gains]]["text"], gains.values(), strict=True):
             judgments.append((queries[query], text, gain))
@@ -157,54 +150,65 @@ def _relevant(rows: Dataset) -> Iterator[set[str]]:
             yield {text for text, gain in zip(documents, gains, strict=True) if gain > 0}
 
 
+def _test_split(names: Container[str]) -> str | None:
+    return next((name for name in ("test", "dev") if name in names), None)
+
+
 def _kept_apart(splits: dict[str, Dataset], notes: list[str]) -> dict[str, Dataset]:
     "Queries are kept apart. Documents may be shared, but a model can learn those by heart, so a note counts them."
     splits = apart(splits, notes)
-    if "train" in splits and (reported := next((name for name in ("test", "dev") if name in splits), None)):
-        wanted = list(_relevant(splits[reported]))
-        unseen = set[str]().union(*wanted)
-        for found in _relevant(splits["train"]):
-            unseen -= found
-        if known := sum(not found <= unseen for found in wanted):
-            notes.append(
-                Caveat(
-                    f"{known:,} of the {len(wanted):,} queries of {reported} have a relevant document that a query of "
-                    "train has too, so fine-tuning may gain less on new documents."
-                )
+    test = _test_split(splits)
+    if "train" not in splits or test is None:
+        return splits
+    wanted = list(_relevant(splits[test]))
+    unseen = set[str]().union(*wanted)
+    for documents in _relevant(splits["train"]):
+        unseen -= documents
+    known = sum(not documents <= unseen for documents in wanted)
+    if known:
+        notes.append(
+            Caveat(
+                f"{known:,} of the {len(wanted):,} queries of {test} have a relevant document that a query of "
+                "train has too, so fine-tuning may gain less on new documents."
             )
+        )
     return splits
 
 
 def _beir_task(raw: RawTask, folder: Path) -> Task:
-    corpus, notes, splits = _mapped_corpus(raw, _beir_file(folder, "corpus")), list[str](), dict[str, Dataset]()
+    corpus = _mapped_corpus(raw, _beir_file(folder, "corpus"))
     queries = {entry["id"]: entry["text"] for entry in _entries(raw.file(_beir_file(folder, "queries")))}
-    if len(places := {key: at for at, key in enumerate(column(corpus, "id"))}) < len(corpus):
+    places = {key: index for index, key in enumerate(column(corpus, "id"))}
+    if len(places) < len(corpus):
         raise InputError(
             f"{folder}: {len(corpus) - len(places):,} documents have the id of another. Give each its own."
         )
-    reported = next((name for name in ("test", "dev") if name in raw.parts), None)
+    test = _test_split(raw.parts)
+    splits = {}
+    notes: list[str] = []
     for split, files in raw.parts.items():
         judged = _qrels(list(map(raw.file, files)), queries, places)
         lacking = sum(document not in places for gains in judged.values() for document in gains)
         if lacking:
-            effect = "count as not found, as in BEIR" if split == reported else "were left out"
+            effect = "count as not found, as in BEIR" if split == test else "were left out"
             notes.append(Caveat(f"{lacking:,} judged documents of {split} are not in the corpus, and {effect}."))
-        if split == reported:
+        if split == test:
             unanswered = len(judged) - len(answered(judged, split, []))
             if unanswered:
                 notes.append(Caveat(f"{unanswered:,} queries of {split} have no relevant document, and score 0."))
-            splits[split] = _reported_rows(_without_itself(judged, places, split, notes), queries, places, corpus)
+            splits[split] = _test_rows(_without_itself(judged, places, split, notes), queries, places, corpus)
         else:
             present = {query: {key: gains[key] for key in gains if key in places} for query, gains in judged.items()}
             judged = _without_itself(answered(present, split, notes), places, split, notes)
             splits[split] = _training_rows(judged, queries, places, corpus)
-    notes.append(
-        f"A row is a query. The reported ones search all {len(corpus):,} documents, and the others their own and their "
-        "hard negatives."
-        if reported
-        else _POOLED
-    )
-    return raw.task(_kept_apart(splits, notes), notes=notes, columns={}, corpus=corpus if reported else None)
+    if test:
+        notes.append(
+            f"A row is a query. Those of the test set search all {len(corpus):,} documents, and the others their own "
+            "and their hard negatives."
+        )
+    else:
+        notes.append(_POOLED)
+    return raw.task(_kept_apart(splits, notes), notes=notes, columns={}, corpus=corpus if test else None)
 
 # %% ../../../nbs/api/objectives/embedding/rows.ipynb #d2d14ce8
 _POOLED = "A row is a query, which searches all the documents of its split."
@@ -212,8 +216,10 @@ _POOLED = "A row is a query, which searches all the documents of its split."
 
 def holds_positives(table: Table) -> bool:
     "A column `positive` of yes and no is a label."
-    cells = table.spelt(name) if (name := table.first_of(*POSITIVES)) and table.first_of(*QUERIES) else []
-    return any((len(cell) > 5 or " " in cell) and not is_number(cell) for cell in cells[:1000])
+    name = table.first_of(*POSITIVES)
+    if not (name and table.first_of(*QUERIES)):
+        return False
+    return any((len(cell) > 5 or " " in cell) and not is_number(cell) for cell in table.spelt(name)[:1000])
 
 
 def _saved_queries(tables: list[Table]) -> dict[str, dict[str, float]]:
@@ -247,11 +253,14 @@ def _scored_task(raw: RawTask, columns: Columns) -> Task:
 
 
 def embedding_task(raw: RawTask) -> Task:
-    if isinstance(part := next(iter(raw.parts.values()))[0], Path) and part.parent.name == "qrels":
+    part = next(iter(raw.parts.values()))[0]
+    if isinstance(part, Path) and part.parent.name == "qrels":
         return _beir_task(raw, part.parent.parent)
-    first, given, notes = next(iter(raw.tables.values()))[0], raw.schema.columns, [_POOLED]
+    first = next(iter(raw.tables.values()))[0]
+    given = raw.schema.columns
     columns = pair_columns(first, given)
-    if not (given.text_pair or given.label) and (positive := first.first_of(*POSITIVES, "documents")):
+    positive = first.first_of(*POSITIVES, "documents")
+    if positive and not (given.text_pair or given.label):
         columns = Columns(columns.text, positive)
     elif is_ranking(first, given):
         columns = judgment_columns(first, given)
@@ -265,8 +274,9 @@ def embedding_task(raw: RawTask) -> Task:
         )
     if columns.label and not (holds_judgments(first) or is_ranking(first, given)):
         return _scored_task(raw, columns)
+    notes = [_POOLED]
     judged = _judged(raw, columns, notes)
-    splits = _kept_apart({split: query_rows(answered(found, split, notes)) for split, found in judged.items()}, notes)
+    splits = _kept_apart({split: query_rows(answered(own, split, notes)) for split, own in judged.items()}, notes)
     task = raw.task(splits, notes=notes, columns={})
     if "train" in task.splits and "gains" not in first.nested:
         rows = {

@@ -6,15 +6,18 @@
 __all__ = ['DEPTH', 'SCORES', 'ITSELF', 'OUTPUT', 'Smaller', 'Index', 'unit', 'searched', 'products', 'smaller_vectors']
 
 # %% ../../../nbs/api/objectives/embedding/search.ipynb #6bb724e9
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from ..ranking import ranking_scores
 
 # %% ../../../nbs/api/objectives/embedding/search.ipynb #6dd1843d
-DEPTH, SCORES = 100, ("ndcg", "mrr", "recall")
+DEPTH = 100  # Documents that a query retrieves.
+SCORES = ("ndcg", "mrr", "recall")
 ITSELF = -1.0  # In place of a gain, for the document that has the query's own id.
 OUTPUT = np.dtype(
     [
@@ -42,7 +45,8 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 def searched(scores: Iterable[np.ndarray], ids: np.ndarray, truths: np.ndarray, sharpness: float = 1) -> np.ndarray:
     """The outputs, from each query's `scores` for all the documents. A truth has its `gains` by the documents' places,
     which are negative for documents that the corpus lacks."""
-    found, precedence = [], -np.argsort(np.argsort(ids, kind="stable"))
+    outputs = []
+    precedence = -np.argsort(np.argsort(ids, kind="stable"))
     for row, truth in zip(scores, truths, strict=True):
         gains = truth["gains"]
         places = np.delete(np.arange(len(row)), [place for place, gain in gains.items() if gain == ITSELF])
@@ -52,17 +56,9 @@ def searched(scores: Iterable[np.ndarray], ids: np.ndarray, truths: np.ndarray, 
         each = ranking_scores(np.array([gains.get(place, 0) for place in best]), gains.values())
         relevant = [row[place] for place, gain in gains.items() if gain > 0 and place >= 0]
         loss = np.logaddexp.reduce(sharpness * row[near]) - sharpness * max(relevant) if relevant else 0
-        found.append(
-            (
-                ids[best[:10]].tolist(),
-                round(1 / each["mrr"]) if each["mrr"] else 0,
-                *map(each.get, SCORES),
-                loss,
-                None,
-                None,
-            )
-        )
-    return np.array(found, OUTPUT)
+        rank = round(1 / each["mrr"]) if each["mrr"] else 0
+        outputs.append((ids[best[:10]].tolist(), rank, *map(each.get, SCORES), loss, None, None))
+    return np.array(outputs, OUTPUT)
 
 
 def products(queries: np.ndarray, documents: np.ndarray) -> Iterator[np.ndarray]:
@@ -78,16 +74,20 @@ def _bytes(vectors: np.ndarray, index: np.ndarray) -> np.ndarray:
     return ((vectors - low) / step).round().clip(0, 255) * step + low
 
 
+def _first(dimensions: int, vectors: np.ndarray, index: np.ndarray) -> np.ndarray:
+    return vectors[:, :dimensions]
+
+
+def _signs(vectors: np.ndarray, index: np.ndarray) -> np.ndarray:
+    return np.where(vectors > 0, 1, -1).astype(np.float32)
+
+
 def smaller_vectors(width: int) -> dict[str, Smaller]:
     "By their names in words. The queries are treated as the documents are."
-    cuts: dict[str, Smaller] = {
-        f"the first {kept} dimensions ({4 * kept:,} bytes)": lambda vectors, _, kept=kept: vectors[:, :kept]  # type: ignore[misc]
-        for kept in (width // 2, width // 4, width // 8)
-        if kept
-    }
-    return cuts | {
-        f"int8 vectors ({width:,} bytes)": _bytes,
-        f"binary vectors ({-(-width // 8):,} bytes)": lambda vectors, _: np.where(vectors > 0, 1, -1).astype(
-            np.float32
-        ),
-    }
+    ways: dict[str, Smaller] = {}
+    for kept in (width // 2, width // 4, width // 8):
+        if kept:
+            ways[f"the first {kept} dimensions ({4 * kept:,} bytes)"] = partial(_first, kept)
+    ways[f"int8 vectors ({width:,} bytes)"] = _bytes
+    ways[f"binary vectors ({math.ceil(width / 8):,} bytes)"] = _signs
+    return ways

@@ -34,7 +34,8 @@ def mixed_mrr(queries: Sequence[Candidates], weight: float) -> float:
 
 # %% ../../../nbs/api/objectives/kg/mixture.ipynb #a0348dd4
 def best_weight(queries: Sequence[Candidates]) -> float:
-    if not (answered := [query for query in queries if query.rank <= len(query.distances)]):
+    answered = [query for query in queries if query.rank <= len(query.distances)]
+    if not answered:
         return 1.0
     unit = float(np.mean([query.distances.std() for query in answered])) or 1.0
 

@@ -41,11 +41,11 @@ class KnowledgeGraph:
 
     @cached_property
     def _touching(self) -> dict[int, list[tuple[int, ...]]]:
-        found = defaultdict(list)
+        by_entity = defaultdict(list)
         for triple in map(tuple, self.triples.tolist()):
             for entity in {triple[0], triple[2]}:
-                found[entity].append(triple)
-        return found
+                by_entity[entity].append(triple)
+        return by_entity
 
     def _answering(self, query: Query, triple: tuple[int, ...]) -> bool:
         return triple[1] == query.relation and triple[0 if query.asks_tail else 2] == query.known
@@ -82,7 +82,8 @@ def prompt(
     def ids(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
-    names, relation = graph.entities["names"], graph.relations["names"][query.relation]
+    names = graph.entities["names"]
+    relation = graph.relations["names"][query.relation]
     parts = [names[query.known], relation, "?"] if query.asks_tail else ["?", relation, names[query.known]]
     opening: list[Any] = [*tokenizer("").input_ids[:1], *ids(f"Complete the triple ({'; '.join(parts)})")]
     opening.append((query.known, query.relation, 1 if query.asks_tail else -1))
@@ -90,19 +91,19 @@ def prompt(
     for entity in candidates:
         closing += [*ids(f" {names[entity]}"), (entity, 0, 0)]
     closing += ids("\nAnswer:")
-    if (spare := room - len(opening) - len(closing)) < 0:
+    spare = room - len(opening) - len(closing)
+    if spare < 0:
         raise InputError(
             f"A query with its candidates needs {-spare} more tokens than max_length allows. Raise that, or lower "
             "candidates."
         )
     description = graph.entities["descriptions"][query.known][:1000]
-    middle = (
-        ids(f"\nAbout {names[query.known]}: {description}")[: min(DESCRIPTION_TOKENS, spare // 3)]
-        if description
-        else []
-    )
+    middle = []
+    if description:
+        middle = ids(f"\nAbout {names[query.known]}: {description}")[: min(DESCRIPTION_TOKENS, spare // 3)]
     for index, neighbour in enumerate(graph.neighbours(query)):
-        if len(middle) + len(more := ids(f" {neighbour}" if index else f"\nKnown: {neighbour}")) > spare:
+        more = ids(f" {neighbour}" if index else f"\nKnown: {neighbour}")
+        if len(middle) + len(more) > spare:
             break
         middle += more
     rows = [
@@ -139,7 +140,8 @@ class GraphAdapter(nn.Module):
 # %% ../../../nbs/api/objectives/kg/reader.ipynb #f8d069f9
 def branched(prompt: dict[str, list[int]], names: list[list[int]]) -> dict[str, list[int]]:
     "One row: the prompt, and then each of `names`. `branch` numbers the names from 1, and `position` starts each anew."
-    length, more = len(prompt["input_ids"]), [token for name in names for token in name]
+    length = len(prompt["input_ids"])
+    more = [token for name in names for token in name]
     tails = {"input_ids": more, "entity": [-1] * len(more)}
     return {field: values + tails.get(field, [0] * len(more)) for field, values in prompt.items()} | {
         "branch": [0] * length + [number for number, name in enumerate(names, 1) for _ in name],
@@ -153,12 +155,13 @@ def _layer_masks(config: Any, sees: Tensor, positions: Tensor, dtype: torch.dtyp
     def additive(allowed: Tensor) -> Tensor:
         return torch.where(allowed, 0, torch.finfo(dtype).min).to(dtype)[:, None]
 
-    if not (window := getattr(config, "sliding_window", None)):
+    window = getattr(config, "sliding_window", None)
+    if not window:
         return additive(sees)
     near = additive(sees & (positions[:, :, None] - positions[:, None] < window))
-    return (
-        {"full_attention": additive(sees), "sliding_attention": near} if getattr(config, "layer_types", None) else near
-    )
+    if getattr(config, "layer_types", None):
+        return {"full_attention": additive(sees), "sliding_attention": near}
+    return near
 
 
 class GraphReader(LanguageModel):
@@ -172,7 +175,8 @@ class GraphReader(LanguageModel):
         return np.zeros((len(tokens), self.candidates), np.float32)
 
     def _embedded(self, tokens: dict[str, Tensor]) -> Tensor:
-        embedded, places = unwrap(self.model).get_input_embeddings()(tokens["input_ids"]), tokens["entity"] >= 0
+        embedded = unwrap(self.model).get_input_embeddings()(tokens["input_ids"])
+        places = tokens["entity"] >= 0
         vectors = self.adapter(*(tokens[name][places] for name in ("entity", "relation", "sign")))
         return embedded.index_put((places,), vectors.to(embedded.dtype))
 
@@ -180,7 +184,8 @@ class GraphReader(LanguageModel):
         def padded(values: Tensor) -> Tensor:
             return nn.utils.rnn.pad_sequence(list(values.split(lengths.tolist())), batch_first=True)
 
-        model, embedded = unwrap(self.model), padded(self._embedded(tokens))
+        model = unwrap(self.model)
+        embedded = padded(self._embedded(tokens))
         branch, position, ids = (padded(tokens[name]) for name in ("branch", "position", "input_ids"))
         every = torch.arange(branch.shape[1], device=branch.device)
         sees = (every <= every[:, None]) & ((branch[:, None] == 0) | (branch[:, None] == branch[:, :, None]))
@@ -192,5 +197,6 @@ class GraphReader(LanguageModel):
         losses = self.token_losses(
             output.last_hidden_state.to(self.device)[rows, before], type(output), ids[rows, places]
         )
-        owners, found = (rows, branch[rows, places] - 1), losses.new_full((len(lengths), self.candidates), RULED_OUT)
-        return found.index_put(owners, found.new_zeros(())).index_put(owners, -losses, accumulate=True)
+        owners = rows, branch[rows, places] - 1
+        likelihoods = losses.new_full((len(lengths), self.candidates), RULED_OUT)
+        return likelihoods.index_put(owners, losses.new_zeros(())).index_put(owners, -losses, accumulate=True)

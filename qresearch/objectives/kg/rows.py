@@ -44,13 +44,15 @@ def _tabbed(file: File, widths: tuple[int, ...], expected: str) -> list[Triple]:
 def _triples(part: Any, source: str, file: Callable[[Path], File] = File.at) -> list[Triple]:
     if isinstance(part, Path) and ending(part) in (".tsv", ".tab", ".txt"):
         rows = _tabbed(file(part), (3,), "a head, a relation and a tail")
-        if not rows or set(header := [cell.lower() for cell in rows[0]]) != set(_PARTS):
+        header = [cell.lower() for cell in rows[0]] if rows else []
+        if set(header) != set(_PARTS):
             return rows
         return [tuple(row[header.index(name)] for name in _PARTS) for row in rows[1:]]
     table = read_table(file(part), Columns(*_PARTS)) if isinstance(part, Path) else memory_table(source, part)
     rows = [tuple(cell.strip() for cell in row) for row in zip(*(table[name] for name in _PARTS), strict=True)]
-    for row in (row for row, found in enumerate(rows) if not all(found)):
-        raise InputError(f"{table.place(row)} lacks its head, relation or tail. Fill it in, or remove the row.")
+    for index, row in enumerate(rows):
+        if not all(row):
+            raise InputError(f"{table.place(index)} lacks its head, relation or tail. Fill it in, or remove the row.")
     return rows
 
 
@@ -58,11 +60,9 @@ def _named(raw: RawTask, folder: Path | None, kind: str, listed: str, used: set[
     "The `ids` in the order of their list, if there is one, with their `names` and `descriptions`."
 
     def rows(name: str, widths: tuple[int, ...]) -> list[Triple]:
-        return (
-            _tabbed(raw.file(folder / name), widths, "an id and its text")
-            if folder and (folder / name).is_file()
-            else []
-        )
+        if folder and (folder / name).is_file():
+            return _tabbed(raw.file(folder / name), widths, "an id and its text")
+        return []
 
     ids = list(dict.fromkeys(row[0] for row in rows(listed, (1,)))) or sorted(used)
     if absent := used - set(ids):
@@ -96,13 +96,17 @@ def queries(asked: list[Triple], known: list[Triple]) -> Dataset:
 
 
 def graph_task(raw: RawTask) -> Task:
-    parts, source = raw.parts, raw.source
     triples = {
-        split: [row for part in found for row in _triples(part, source, raw.file)] for split, found in parts.items()
+        split: [row for part in parts for row in _triples(part, raw.source, raw.file)]
+        for split, parts in raw.parts.items()
     }
-    for split in (split for split in ("train", "dev", "test") if not triples.get(split)):
-        raise InputError(f"{source} has no {split} triples. A graph is a folder with train, dev and test files.")
-    every, first = [row for rows in triples.values() for row in rows], parts["train"][0]
+    for split in ("train", "dev", "test"):
+        if not triples.get(split):
+            raise InputError(
+                f"{raw.source} has no {split} triples. A graph is a folder with train, dev and test files."
+            )
+    every = [row for rows in triples.values() for row in rows]
+    first = raw.parts["train"][0]
     folder = first.parent if isinstance(first, Path) else None
     graph = {
         "entities": _named(raw, folder, "entity", "entities.txt", {name for row in every for name in row[::2]}),

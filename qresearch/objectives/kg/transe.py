@@ -48,20 +48,20 @@ def rank_scores(ranks: np.ndarray) -> dict[str, float]:
 def read_vectors(path: Path, counts: dict[str, int]) -> dict[str, np.ndarray]:
     try:
         stored = load_file(path) if path.suffix == ".safetensors" else dict(np.load(path, allow_pickle=False))
-        found = {name: np.asarray(stored[name], np.float32) for name in counts}
+        arrays = {name: np.asarray(stored[name], np.float32) for name in counts}
     except (OSError, ValueError, TypeError, KeyError, EOFError, SafetensorError) as error:
         raise InputError(
             f"Cannot read the arrays 'entities' and 'relations' from {path} ({cause(error)}). Save them as .npz or "
             ".safetensors."
         ) from None
-    width = found["entities"].shape[-1:]
+    width = arrays["entities"].shape[-1:]
     for name, count in counts.items():
-        if found[name].shape != (count, *width) or not np.isfinite(found[name]).all():
+        if arrays[name].shape != (count, *width) or not np.isfinite(arrays[name]).all():
             raise InputError(
-                f"{path}: {name} has the shape {found[name].shape}, but the graph needs {count} rows of finite "
+                f"{path}: {name} has the shape {arrays[name].shape}, but the graph needs {count} rows of finite "
                 "numbers, as wide as the entities'."
             )
-    return found
+    return arrays
 
 # %% ../../../nbs/api/objectives/kg/transe.ipynb #889a81d8
 def require_pykeen() -> None:
@@ -90,8 +90,8 @@ def train_in_folder(folder: str, entities: int, relations: int, norm: int, seed:
         automatic_memory_optimization=False,
     )
     loop.train(known, num_epochs=50, batch_size=256, use_tqdm=False, pin_memory=False)
-    found = {"entities": model.entity_representations[0], "relations": model.relation_representations[0]}
-    arrays = {name: table(indices=None).detach().numpy() for name, table in found.items()}
+    tables = {"entities": model.entity_representations[0], "relations": model.relation_representations[0]}
+    arrays = {name: table(indices=None).detach().numpy() for name, table in tables.items()}
     save_file(arrays, Path(folder, "vectors.safetensors"))
 
 

@@ -22,30 +22,32 @@ from ...models.cache import WORTH_CACHING, derived_file, private_write
 from ...models.tokens import Tokens, tokenizer_digest
 
 # %% ../../../nbs/api/objectives/lm/blocks.ipynb #666622d4
-def _pieces(rows: Dataset) -> Iterator[list[str]]:
+def _chunks(rows: Dataset) -> Iterator[list[str]]:
     space = ""
     for lot in rows.with_format("arrow").iter(4096):
-        texts, pieces = lot["text"].to_pylist(), []
+        texts = lot["text"].to_pylist()
+        chunks = []
         for start in range(0, len(texts), 128):
             text = space + "".join(texts[start : start + 128])
-            pieces.append(text.rstrip())
-            space = text[len(pieces[-1]) :]
-        yield pieces
+            chunks.append(text.rstrip())
+            space = text[len(chunks[-1]) :]
+        yield chunks
     yield [space]
 
 
 def _write_tokens(tokenizer: PreTrainedTokenizerBase, rows: Dataset, mark_words: bool, file: BinaryIO) -> None:
-    for pieces in _pieces(rows):
-        for piece in tokenizer(pieces, add_special_tokens=False, verbose=False).encodings:
-            ids = np.array(piece.ids, np.int32)
+    for chunks in _chunks(rows):
+        for chunk in tokenizer(chunks, add_special_tokens=False, verbose=False).encodings:
+            ids = np.array(chunk.ids, np.int32)
             if mark_words:
-                ids[1:] = np.where(np.diff(piece.word_ids) == 0, ~ids[1:], ids[1:])
+                ids[1:] = np.where(np.diff(chunk.word_ids) == 0, ~ids[1:], ids[1:])
             file.write(ids.tobytes())
 
 
 def corpus_ids(tokenizer: PreTrainedTokenizerBase, rows: Dataset, mark_words: bool = False) -> np.ndarray:
     if len(rows) < WORTH_CACHING:
-        _write_tokens(tokenizer, rows, mark_words, held := io.BytesIO())
+        held = io.BytesIO()
+        _write_tokens(tokenizer, rows, mark_words, held)
         return np.frombuffer(held.getvalue(), np.int32)
     tokenizer("")  # Clears the truncation of an earlier call, which the digest includes.
     file = derived_file("tokens", [tokenizer_digest(tokenizer), rows._fingerprint, mark_words], "int32")
@@ -57,13 +59,17 @@ def corpus_ids(tokenizer: PreTrainedTokenizerBase, rows: Dataset, mark_words: bo
 
 def block_lengths(total: int, size: int, least: int) -> np.ndarray:
     "The last block is shorter, and is dropped if it is below `least`."
-    return np.array([size] * (total // size) + [total % size] * (total % size >= least), np.int64)
+    lengths = [size] * (total // size)
+    if total % size >= least:
+        lengths.append(total % size)
+    return np.array(lengths, np.int64)
 
 # %% ../../../nbs/api/objectives/lm/blocks.ipynb #b420a320
 class NextTokens(Tokens):
     def batch(self, rows: np.ndarray, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-        found = super().batch(rows, device)
-        return found | {"targets": found["input_ids"].roll(-1).index_fill_(0, found["lengths"].cumsum(0) - 1, -1)}
+        batch = super().batch(rows, device)
+        ends = batch["lengths"].cumsum(0) - 1
+        return batch | {"targets": batch["input_ids"].roll(-1).index_fill_(0, ends, -1)}
 
 # %% ../../../nbs/api/objectives/lm/blocks.ipynb #6d3ad8dd
 @dataclass
@@ -80,7 +86,8 @@ class MaskedTokens(Tokens):
         self.stored = self.lengths - sum(map(len, self.around))
         self.starts = np.cumsum(self.stored) - self.stored
         # A step asks twice for its rows: to count their targets, and to train on them.
-        self._in_epoch, self._kept = lru_cache(1)(lambda epoch: replace(self, epoch=epoch)), lru_cache(256)(self._block)
+        self._in_epoch = lru_cache(1)(lambda epoch: replace(self, epoch=epoch))
+        self._kept = lru_cache(256)(self._block)
 
     def in_epoch(self, epoch: int) -> "MaskedTokens":
         return self._in_epoch(epoch)
@@ -90,11 +97,14 @@ class MaskedTokens(Tokens):
 
     def _masked(self, row: int, marked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         "The ids that the model is shown, and its targets."
-        ids, words = np.where(marked < 0, ~marked, marked), np.cumsum(marked >= 0)
-        words, generator = words - words[0], np.random.default_rng([self.epoch + 1, row])
+        ids = np.where(marked < 0, ~marked, marked)
+        words = np.cumsum(marked >= 0)
+        words -= words[0]
+        generator = np.random.default_rng([self.epoch + 1, row])
         order = generator.permutation(words[-1] + 1)
         enough = np.searchsorted(np.cumsum(np.bincount(words)[order]), round(self.rate * len(ids))) + 1
-        chosen, fate = np.isin(words, order[:enough]), generator.random(len(order))[words]
+        chosen = np.isin(words, order[:enough])
+        fate = generator.random(len(order))[words]
         other = np.where(fate < 0.8, self.mask_id, generator.integers(self.vocabulary, size=len(ids)))
         return np.where(chosen & (fate < 0.9), other, ids), np.where(chosen, ids, -1)
 
@@ -126,12 +136,15 @@ class SentencePairs(MaskedTokens):
     segment_ids: bool
 
     def _cut(self, marked: np.ndarray) -> int:
-        places, middle = np.flatnonzero(np.isin(np.maximum(marked, ~marked)[:-1], self.ends)) + 1, len(marked) // 2
+        places = np.flatnonzero(np.isin(np.maximum(marked, ~marked)[:-1], self.ends)) + 1
+        middle = len(marked) // 2
         return int(places[np.abs(places - middle).argmin()]) if len(places) else middle
 
     def _block(self, row: int) -> dict[str, np.ndarray]:
-        marked, generator = self._text(row), np.random.default_rng([self.epoch + 1, row, 1])
-        cut, follows = self._cut(marked), self.epoch < 0 or len(self) == 1 or generator.random() < 0.5
+        marked = self._text(row)
+        generator = np.random.default_rng([self.epoch + 1, row, 1])
+        cut = self._cut(marked)
+        follows = self.epoch < 0 or len(self) == 1 or generator.random() < 0.5
         if not follows:
             other = (row + int(generator.integers(1, len(self)))) % len(self)
             places = self.starts[other] + self._cut(self._text(other)) + np.arange(len(marked) - cut)
@@ -139,4 +152,6 @@ class SentencePairs(MaskedTokens):
         block = self._framed(row, marked, [cut])
         second = np.arange(self.lengths[row]) >= cut + len(self.around[0]) + len(self.around[1])
         block["follows"] = np.full(len(second), int(follows))
-        return block | ({"token_type_ids": second.astype(np.int64)} if self.segment_ids else {})
+        if self.segment_ids:
+            block["token_type_ids"] = second.astype(np.int64)
+        return block

@@ -42,21 +42,24 @@ def _lists_turns(table: Table, name: str | None) -> bool:
 
 
 def holds_conversations(table: Table) -> bool:
-    exchanges = table.first_of(*_NAMES["prompt"][:2]) and table.first_of(*_NAMES["reply"][:4], "chosen")
+    "A question with an answer may be meant for extractive QA, so those names do not count."
+    replies = table.first_of("completion", "response", "output", "instances", "chosen")
+    exchanges = table.first_of("prompt", "instruction") and replies
     turns = table.first_of("role", "from") and table.first_of("content", "value")
     return _lists_turns(table, table.first_of(*_NAMES["whole"])) or bool(exchanges or turns)
 
 
 def _columns(table: Table, given: Columns) -> dict[str, str]:
     "The name of each part that `table` has."
-    found = {part: table.first_of(*names) for part, names in _NAMES.items()}
-    text, label = (name and table.find(name) for name in (given.text, given.label))
+    columns = {part: table.first_of(*names) for part, names in _NAMES.items()}
+    text = given.text and table.find(given.text)
+    label = given.label and table.find(given.label)
     if label:
-        found |= {"whole": None, "reply": label}
+        columns |= {"whole": None, "reply": label}
     if text:
-        found["whole" if not label and _lists_turns(table, text) else "prompt"] = text
-    idle = _EXCHANGE if found["whole"] else [part for part in ("input", "context") if found[part] in (text, label)]
-    return {part: name for part, name in found.items() if name and part not in idle}
+        columns["whole" if not label and _lists_turns(table, text) else "prompt"] = text
+    idle = _EXCHANGE if columns["whole"] else [part for part in ("input", "context") if columns[part] in (text, label)]
+    return {part: name for part, name in columns.items() if name and part not in idle}
 
 # %% ../../../nbs/api/objectives/lm/conversations.ipynb #e044d1c6
 def _said(role: str, value: Any) -> list:
@@ -76,9 +79,16 @@ def _exchanges(row: dict[str, Any]) -> Iterator[list]:
             yield from _exchanges(row | {"input": instance.get("input") or "", "reply": instance["output"]})
         return
     extras = [str(row[part]) for part in ("input", "context") if str(row.get(part, "")).strip()]
-    asked = row["prompt"] if isinstance(row["prompt"], list) else "\n\n".join([str(row["prompt"]), *extras])
-    turns = _said("user", asked) + (_said("user", "\n\n".join(extras)) if extras and isinstance(asked, list) else [])
-    yield _history(row.get("history") or []) + turns + ([] if reply is None else _said("assistant", reply))
+    turns = list(_history(row.get("history") or []))
+    if isinstance(row["prompt"], list):
+        turns += row["prompt"]
+        if extras:
+            turns += _said("user", "\n\n".join(extras))
+    else:
+        turns += _said("user", "\n\n".join([str(row["prompt"]), *extras]))
+    if reply is not None:
+        turns += _said("assistant", reply)
+    yield turns
 
 
 _STRUCTURED = ("whole", "history", "tools", "options")
@@ -91,7 +101,7 @@ def _conversations(table: Table, columns: dict[str, str], unused: set[str]) -> I
         for part, name in columns.items()
     }
     for index in range(len(table)):
-        row = {part: found[index] for part, found in cells.items()}
+        row = {part: values[index] for part, values in cells.items()}
         if not isinstance(row.get("history") or [], list):
             raise InputError(
                 f"{table.place(index)}: history must be a list of [prompt, reply] pairs. Mend or rename it."
@@ -103,8 +113,8 @@ def _conversations(table: Table, columns: dict[str, str], unused: set[str]) -> I
 
 # %% ../../../nbs/api/objectives/lm/conversations.ipynb #c89cf82a
 def _filled(table: Table, names: Iterable[str], columns: dict[str, str]) -> list[str]:
-    found = filter(None, map(table.first_of, names))
-    return [name for name in found if name not in columns.values() and set(table.spelt(name)) - {"", "[]"}]
+    present = filter(None, map(table.first_of, names))
+    return [name for name in present if name not in columns.values() and set(table.spelt(name)) - {"", "[]"}]
 
 
 def _read(table: Table, given: Columns, unused: set[str]) -> Iterator[tuple[str, Conversation]]:
@@ -142,17 +152,20 @@ def _checked(place: str, conversation: Conversation) -> dict[str, Any]:
 
 
 def chat_task(raw: RawTask) -> Task:
-    given, unused = raw.schema.columns, set[str]()
+    given = raw.schema.columns
+    unused: set[str] = set()
     rows = {
-        split: [_checked(*found) for table in tables for found in _read(table, given, unused)]
+        split: [
+            _checked(place, conversation) for table in tables for place, conversation in _read(table, given, unused)
+        ]
         for split, tables in raw.tables.items()
     }
-    names = ["messages", "details"] if any(row["details"] for found in rows.values() for row in found) else ["messages"]
+    has_details = any(row["details"] for own in rows.values() for row in own)
+    names = ["messages", "details"] if has_details else ["messages"]
     splits = {
-        split: Dataset.from_dict({name: [row[name] for row in found] for name in names})
-        for split, found in rows.items()
+        split: Dataset.from_dict({name: [row[name] for row in own] for name in names}) for split, own in rows.items()
     }
-    notes = [f"These columns and fields are not used: {listing(sorted(unused))}."] * bool(unused)
+    notes = [f"These columns and fields are not used: {listing(sorted(unused))}."] if unused else []
     return raw.task(splits, notes=notes, columns={"text": given.text or "prompt"})
 
 # %% ../../../nbs/api/objectives/lm/conversations.ipynb #8203c8f5
@@ -161,12 +174,13 @@ def conversations_to_answer(table: Table, text: str | None) -> list[Conversation
     if text and not _lists_turns(table, table.find(text)):
         table = table.without_columns(*_NAMES["whole"])
     columns = {part: name for part, name in _columns(table, Columns(text)).items() if part != "reply"}
-    if (name := columns.get("whole") or columns.get("prompt")) is None:
+    name = columns.get("whole") or columns.get("prompt")
+    if name is None:
         return None
     asking = [row for row, cell in enumerate(table.spelt(name)) if cell.strip()]
-    found: list[Conversation | None] = [None] * len(table)
+    asked: list[Conversation | None] = [None] * len(table)
     for index, conversation in _conversations(table.select(asking), columns, set()) if asking else ():
         while conversation.turns and conversation.turns[-1]["role"] == "assistant":
             conversation.turns.pop()
-        found[asking[index]] = conversation if conversation.turns else None
-    return found
+        asked[asking[index]] = conversation if conversation.turns else None
+    return asked

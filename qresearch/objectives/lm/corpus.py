@@ -24,16 +24,16 @@ from ...data.formats.records import parse_json, records_table
 from ...data.formats.table import Table
 from ...data.formats.typed import arrow_table, memory_table
 from ...data.task import Task
-from ...models.cache import cache_file, private_write
+from ...models.cache import file_version, mapped_rows
 
 # %% ../../../nbs/api/objectives/lm/corpus.ipynb #d0165b02
-_PART = 10_000
+_PART = 10_000  # Rows that are in memory at once.
 
 
-def _lots(items: Iterable) -> Iterator[list]:
+def _batches(items: Iterable) -> Iterator[list]:
     rest = iter(items)
-    while lot := list(islice(rest, _PART)):
-        yield lot
+    while batch := list(islice(rest, _PART)):
+        yield batch
 
 
 def _paragraphs(lines: Iterable[str]) -> Iterator[str]:
@@ -49,16 +49,16 @@ def _paragraphs(lines: Iterable[str]) -> Iterator[str]:
 
 def _tables(part: Any, raw: RawTask, wanted: Columns) -> Iterator[Table]:
     if isinstance(part, Dataset):
-        yield from (arrow_table(raw.source, lot) for lot in part.with_format("arrow").iter(_PART))
+        yield from (arrow_table(raw.source, batch) for batch in part.with_format("arrow").iter(_PART))
     elif not isinstance(part, Path):
         yield part if isinstance(part, Table) else memory_table(raw.source, part)
     elif ending(part) in (".jsonl", ".ndjson"):
-        for lot in _lots((number, line) for number, line in enumerate(raw.file(part).lines(), 1) if line.strip()):
-            records = [parse_json(line.rstrip(), str(part), number) for number, line in lot]
-            yield records_table(str(part), records, [number for number, _ in lot], "line", [])
+        for batch in _batches((number, line) for number, line in enumerate(raw.file(part).lines(), 1) if line.strip()):
+            records = [parse_json(line.rstrip(), str(part), number) for number, line in batch]
+            yield records_table(str(part), records, [number for number, _ in batch], "line", [])
     elif part.suffix.lower() == ".parquet":
         try:
-            yield from (arrow_table(str(part), pa.table(lot)) for lot in pq.ParquetFile(part).iter_batches(_PART))
+            yield from (arrow_table(str(part), pa.table(batch)) for batch in pq.ParquetFile(part).iter_batches(_PART))
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{part} is not a readable Parquet file: {cause(error)} Save it again.") from None
     else:
@@ -80,19 +80,13 @@ def _texts(part: Any, raw: RawTask, wanted: Columns) -> Iterator[str]:
 
 def _mapped(part: Any, split: str, raw: RawTask, wanted: Columns) -> Dataset:
     if isinstance(part, Path):
-        status = part.stat()
-        source, version = [str(part.resolve())], [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        source, version = [str(part.resolve())], file_version(part)
     elif isinstance(part, Dataset):
         source, version = [raw.source, split], [part._fingerprint]
     else:
         return Dataset.from_dict({"text": list(_texts(part, raw, wanted))})
-    file = cache_file("corpora", [[*source, wanted.text, raw.asked.sheet], version, raw.asked.encoding], "arrow")
-    schema = pa.schema({"text": pa.string()})
-    if not file.exists():
-        with private_write(file) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
-            for lot in _lots(_texts(part, raw, wanted)):
-                writer.write_table(pa.table({"text": lot}, schema))
-    return Dataset.from_file(str(file))
+    key = [[*source, wanted.text, raw.asked.sheet], version, raw.asked.encoding]
+    return mapped_rows("corpora", key, ("text",), lambda: ({"text": text} for text in _texts(part, raw, wanted)))
 
 
 def corpus_task(raw: RawTask) -> Task:
@@ -101,10 +95,11 @@ def corpus_task(raw: RawTask) -> Task:
         raise InputError(
             f"A corpus has one text column, but {listing(raw.given.names())} were named. Give only text=...."
         )
-    wanted, splits = Columns(raw.schema.columns.text), {}
-    folders = any(isinstance(part, Path) and part.is_dir() for found in raw.parts.values() for part in found)
-    for split, found in (raw.tables if raw.layout or folders else raw.parts).items():
-        splits[split] = concatenate_datasets([_mapped(part, split, raw, wanted) for part in found])
+    wanted = Columns(raw.schema.columns.text)
+    has_folders = any(isinstance(part, Path) and part.is_dir() for parts in raw.parts.values() for part in parts)
+    splits = {}
+    for split, parts in (raw.tables if raw.layout or has_folders else raw.parts).items():
+        splits[split] = concatenate_datasets([_mapped(part, split, raw, wanted) for part in parts])
         if not len(splits[split]):
             raise InputError(f"{raw.source} is empty: it has no text for {split}. Add some.")
     return raw.task(splits, notes=raw.encodings(), grouping="order", columns={"text": wanted.text or "text"})

@@ -21,14 +21,15 @@ from ...data.unlabelled import is_unspaced
 def _json_of(text: str) -> dict | list | None:
     "Python would also take NaN and Infinity, which are not JSON."
     try:
-        found = json.loads(text, parse_constant=int)
+        value = json.loads(text, parse_constant=int)
     except (ValueError, RecursionError):
         return None
-    return found if isinstance(found, dict | list) else None
+    return value if isinstance(value, dict | list) else None
 
 
 def exact_match(reply: str, truth: str) -> bool:
-    if (meant := _json_of(truth)) is not None:
+    meant = _json_of(truth)
+    if meant is not None:
         return json.dumps(_json_of(reply), sort_keys=True) == json.dumps(meant, sort_keys=True)
     return reply.split() == truth.split()
 
@@ -51,8 +52,8 @@ _ENDS_IN_ANSWER = re.compile(rf"(?:\A|####)\s*{_NUMBER}\s*\Z")
 
 def _answer_of(text: str) -> Decimal | None:
     marked = re.findall(_NUMBER, text.partition("####")[2])[:1]
-    found = marked or re.findall(_NUMBER, text)[-1:]
-    return Decimal(found[0].replace(",", "")) if found else None
+    numbers = marked or re.findall(_NUMBER, text)[-1:]
+    return Decimal(numbers[0].replace(",", "")) if numbers else None
 
 
 def final_number(reply: str, truth: str) -> bool:

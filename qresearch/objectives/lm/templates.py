@@ -64,9 +64,8 @@ _MARKER = "\ue000reply\ue001"
 
 def _around_reply(tokenizer: PreTrainedTokenizerBase, before: Conversation) -> list[str]:
     "The text before a reply that follows `before`, and after it."
-    return rendered(tokenizer, replace(before, turns=[*before.turns, {"role": "assistant", "content": _MARKER}])).split(
-        _MARKER
-    )
+    turns = [*before.turns, {"role": "assistant", "content": _MARKER}]
+    return rendered(tokenizer, replace(before, turns=turns)).split(_MARKER)
 
 
 def closing(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -111,19 +110,25 @@ def _marked(conversation: Conversation) -> tuple[Conversation, list[tuple[str, i
         return words[-1][0]
 
     def marked(index: int, turn: Turn) -> Turn:
-        thought, _, said = (
-            turn["content"].rpartition("</think>") if turn["role"] == "assistant" else ("", "", turn["content"])
-        )
-        content = f"<think>\n{word(index, 'reasoning')}\n</think>\n\n" if thought.replace("<think>", "").strip() else ""
-        found = turn | {"content": content + (word(index, f"{turn['role']} content") if said.strip() else "")}
-        found |= {
-            key: word(index, key.removesuffix("_content")) for key in ("reasoning_content", "name") if key in turn
-        }
-        calls = [
-            call | {"function": {"name": word(index, "tool_calls"), "arguments": {"value": word(index, "tool_calls")}}}
-            for call in turn.get("tool_calls", ())
-        ]
-        return found | ({"tool_calls": calls} if calls else {})
+        thought, said = "", turn["content"]
+        if turn["role"] == "assistant":
+            thought, _, said = said.rpartition("</think>")
+        changed = turn | {"content": ""}
+        if thought.replace("<think>", "").strip():
+            changed["content"] += f"<think>\n{word(index, 'reasoning')}\n</think>\n\n"
+        if said.strip():
+            changed["content"] += word(index, f"{turn['role']} content")
+        if "reasoning_content" in turn:
+            changed["reasoning_content"] = word(index, "reasoning")
+        if "name" in turn:
+            changed["name"] = word(index, "name")
+        if turn.get("tool_calls"):
+            changed["tool_calls"] = [
+                call
+                | {"function": {"name": word(index, "tool_calls"), "arguments": {"value": word(index, "tool_calls")}}}
+                for call in turn["tool_calls"]
+            ]
+        return changed
 
     turns = [marked(index, turn) for index, turn in enumerate(conversation.turns)]
     tools = [tool | {"function": tool["function"] | {"name": word(0, "tools")}} for tool in conversation.tools]
@@ -132,16 +137,18 @@ def _marked(conversation: Conversation) -> tuple[Conversation, list[tuple[str, i
 
 def dropped_fields(tokenizer: PreTrainedTokenizerBase, conversations: Iterable[Conversation]) -> list[str]:
     "Those that are neither in a reply nor in the first prompt after them. Each shape of conversation is tried once."
-    dropped, tried = dict[str, None](), set()
+    dropped = []
+    tried = set()
     for conversation in conversations:
         marked, words = _marked(conversation)
-        if (shape := (tuple(words), tuple(marked.replies))) in tried:
+        shape = tuple(words), tuple(marked.replies)
+        if shape in tried:
             continue
         tried.add(shape)
         for earlier, reply in pairwise([-1, *marked.replies]):
             text = "".join(exchange(tokenizer, marked, reply))
-            due = (
-                each for each in words if earlier < each[1] <= reply and (each[2] != "reasoning" or each[1] == reply)
-            )
-            dropped |= dict.fromkeys(field for word, _, field in due if word not in text)
-    return list(dropped)
+            for word, index, field in words:
+                is_due = index == reply if field == "reasoning" else earlier < index <= reply
+                if is_due and word not in text:
+                    dropped.append(field)
+    return list(dict.fromkeys(dropped))

@@ -9,7 +9,7 @@ __all__ = ['Turn', 'MEDIA', 'tools_of', 'turn_of', 'Conversation', 'conversation
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from datasets import Dataset
 
@@ -20,17 +20,15 @@ from ...data.formats.table import cell_text, structured
 def _functions(given: Any, what: str, place: str) -> list[dict[str, Any]]:
     "Tools or calls of them, each as `{'type': 'function', 'function': {'name': ...}}`."
     given = structured(given) if isinstance(given, str) else given
-    found = []
+    functions = []
     for item in given if isinstance(given, list) else [given]:
         function = item.get("function") or item if isinstance(item, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InputError(f"{place}: each of the {what} needs a function's name, but one is {item!r:.80}.")
-        own = {"id": item["id"]} if item.get("id") else {}
-        found.append(
-            own
-            | {"type": "function", "function": {key: it for key, it in function.items() if key not in ("id", "type")}}
-        )
-    return found
+        own_id = {"id": item["id"]} if item.get("id") else {}
+        function = {key: value for key, value in function.items() if key not in ("id", "type")}
+        functions.append(own_id | {"type": "function", "function": function})
+    return functions
 
 
 def tools_of(given: Any, place: str) -> list[dict[str, Any]]:
@@ -38,7 +36,8 @@ def tools_of(given: Any, place: str) -> list[dict[str, Any]]:
 
 
 def _calls(given: Any, place: str) -> list[dict[str, Any]]:
-    for call in (calls := _functions(given, "tool_calls", place)):
+    calls = _functions(given, "tool_calls", place)
+    for call in calls:
         arguments = call["function"].get("arguments") or call["function"].pop("parameters", None) or {}
         call["function"]["arguments"] = structured(arguments) if isinstance(arguments, str) else arguments
         if not isinstance(call["function"]["arguments"], dict):
@@ -64,20 +63,23 @@ MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
 
 def _text(content: Any, role: str, place: str) -> str:
-    parts = isinstance(content, list) and all(
+    def reject(kind: str) -> NoReturn:
+        raise InputError(f"{place}: each turn needs a text as its content, but one has {kind}. Remove it.")
+
+    has_parts = isinstance(content, list) and all(
         isinstance(part, dict) and part.keys() & {"type", "text"} for part in content
     )
-    if not parts and (role == "tool" or not isinstance(content, list | dict)):
+    if not has_parts:
+        if role != "tool" and isinstance(content, list | dict):
+            reject(f"{content!r:.80}")
         return cell_text(content)
-    texts = [
-        part.get("text", part.get("refusal")) if isinstance(part, dict) else None
-        for part in (content if parts else [None])
-    ]
-    for part, text in zip(content if parts else [content], texts, strict=True):
+    texts = []
+    for part in content:
+        text = part.get("text", part.get("refusal"))
         if not isinstance(text, str) or part.get("type") in ("thinking", "reasoning"):
-            kind = f"a part of the type {part.get('type')!r}" if parts else f"{content!r:.80}"
-            raise InputError(f"{place}: each turn needs a text as its content, but one has {kind}. Remove it.")
-    return "".join(map(str, texts))
+            reject(f"a part of the type {part.get('type')!r}")
+        texts.append(text)
+    return "".join(texts)
 
 
 def turn_of(given: Any, place: str, unused: set[str]) -> Turn:
@@ -91,8 +93,10 @@ def turn_of(given: Any, place: str, unused: set[str]) -> Turn:
     spoken = typed.keys() & {key for name in ("content", "tool_calls", "reasoning_content") for key in _SPELLINGS[name]}
     if not isinstance(fields.get("role"), str) or not spoken:
         raise InputError(f"{place}: each turn needs a role and a text as its content, but one is {given!r:.80}.")
-    if (role := fields["role"].strip().lower()) in _CALLING_ROLES:
-        role, fields["tool_calls"] = "assistant", fields.pop("content", "")
+    role = fields["role"].strip().lower()
+    if role in _CALLING_ROLES:
+        role = "assistant"
+        fields["tool_calls"] = fields.pop("content", "")
     if role not in _ROLES:
         raise InputError(f"{place}: the role {role[:40]!r} is unknown. Use system, user, assistant or tool.")
     turn: Turn = {"role": _ROLES[role], "content": _text(fields.get("content"), _ROLES[role], place)}
@@ -105,7 +109,8 @@ def turn_of(given: Any, place: str, unused: set[str]) -> Turn:
 
 
 def _is_learnt(weight: Any, place: str) -> bool:
-    if (spelt := cell_text(weight).strip().lower().removesuffix(".0")) not in ("0", "1", "false", "true"):
+    spelt = cell_text(weight).strip().lower().removesuffix(".0")
+    if spelt not in ("0", "1", "false", "true"):
         raise InputError(f"{place}: a turn's weight must be 0 or 1, but is {weight!r:.40}. Mend it.")
     return spelt in ("1", "true")
 

@@ -12,6 +12,8 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
+from datasets import Dataset
+
 from ...config.errors import InputError, listing
 from ...config.parameters import DataParameters
 from ...data.columns import Columns, choose_columns
@@ -36,8 +38,8 @@ def _flag_columns(table: Table, names: list[str]) -> list[str]:
         filled = Counter({cell: count for cell, count in counts.items() if not is_mark(cell)})
         return sum(count for cell, count in filled.items() if is_flag(cell)) > 0.8 * filled.total()
 
-    found = [name for name in names if names.count(name) == 1 and holds_flags(name)]
-    return found * (len(found) > 1)
+    flags = [name for name in names if names.count(name) == 1 and holds_flags(name)]
+    return flags if len(flags) > 1 else []
 
 
 def _flagged(table: Table, names: list[str], missing: str | None) -> list[Labels]:
@@ -88,7 +90,9 @@ def _cell_reader(tables: list[Table], name: str, exact: bool) -> Callable[[Table
     only_lists = has_lists and all(not cell.strip() or is_mark(cell) for cell in plain)
     evident = joining([cell for cell in plain if not is_mark(cell)], plural=True)
     present = [mark for mark in SEPARATORS if any(mark in cell for cell in plain)]
-    separator = None if exact or has_lists else evident[0] if evident else next(iter(present), None)
+    separator = None
+    if not (exact or has_lists):
+        separator = evident[0] if evident else next(iter(present), None)
 
     def labels_in(table: Table, row: int, cell: str) -> Labels:
         if isinstance(cell, Null | Tie) or (only_lists and not cell.strip()):
@@ -122,7 +126,8 @@ def _texts(table: Table, texts: Columns) -> list[tuple[str, ...]]:
 
 def _reasons(table: Table, names: list[str], lists: list[Labels], marks: set[str], asked: DataParameters) -> list[str]:
     "For each row, why its labels cannot be used, if they cannot. Zeros in a column for each label are an answer."
-    cells, absent = table.spelt(names[0]), [labels is None for labels in lists]
+    cells = table.spelt(names[0])
+    absent = [labels is None for labels in lists]
     may_be_unseen = len(names) == 1 and bool(table.tool or asked.unannotated or "[]" in cells)
     empty = [may_be_unseen and not labels for labels in lists]
     reasons = unannotated_reasons(table, cells, absent, empty, asked.unannotated)
@@ -137,7 +142,8 @@ def _usable_rows(
     table: Table, texts: Columns, names: list[str], lists: list[Labels], marks: set[str], asked: DataParameters
 ) -> tuple[Rows, Table]:
     "With the table without the other rows, which counts those."
-    rows, reasons = [], _reasons(table, names, lists, marks, asked)
+    rows = []
+    reasons = _reasons(table, names, lists, marks, asked)
     for row, (sides, labels) in enumerate(zip(_texts(table, texts), lists, strict=True)):
         check_characters("".join([*sides, *(labels or ())]), table.place(row))
         if not any(map(str.strip, sides)):
@@ -178,18 +184,24 @@ def _gathered(rows: Rows) -> Rows:
     "Some tools write a row for each of a text's labels."
     if any(len(labels) > 1 for _, labels in rows):
         return rows
-    found = defaultdict[tuple[str, ...], list[str]](list)
+    by_text = defaultdict[tuple[str, ...], list[str]](list)
     for sides, labels in rows:
-        found[sides] += labels
-    return list(found.items()) if any(len(set(labels)) > 1 for labels in found.values()) else rows
+        by_text[sides] += labels
+    return list(by_text.items()) if any(len(set(labels)) > 1 for labels in by_text.values()) else rows
+
+
+def _split(texts: list[tuple[str, ...]], labels: list | None, classes: list[str]) -> Dataset:
+    first, *second = map(list, zip(*texts, strict=True))
+    return make_split(first, second[0] if second else None, labels, classes)
 
 
 def multilabel_task(raw: RawTask) -> Task:
-    first, exact = (raw.tables.get("train") or next(iter(raw.tables.values())))[0], raw.asked.exact_labels
+    first = (raw.tables.get("train") or next(iter(raw.tables.values())))[0]
+    exact = raw.asked.exact_labels
     texts, names = _columns(first, raw.schema.columns)
-    notes = list[str]()
+    notes: list[str] = []
     rows = _labelled_rows(raw, first, texts, names, notes)
-    counts = {split: Counter(label for _, labels in found for label in labels) for split, found in rows.items()}
+    counts = {split: Counter(label for _, labels in own for label in labels) for split, own in rows.items()}
     every = sum(counts.values(), Counter[str]())
     classes = first.class_names.get(names[0]) or class_names(every, exact)
     if not 1 < len(classes) <= MAX_CLASSES:
@@ -197,32 +209,35 @@ def multilabel_task(raw: RawTask) -> Task:
             f"{first.source} has {len(classes):,} labels in {listing(names, 8)}, and a task needs from 2 to "
             f"{MAX_CLASSES:,}. Name the column with label=...."
         )
-    ids = label_ids(every, classes, exact)
-    for label in (label for label, index in ids.items() if index is None):
-        raise InputError(f"{raw.source}: the label {label[:60]!r} is not among {listing(classes)}. Mend it.")
-    splits = {}
+    ids = {}
+    for label, index in label_ids(every, classes, exact).items():
+        if index is None:
+            raise InputError(f"{raw.source}: the label {label[:60]!r} is not among {listing(classes)}. Mend it.")
+        ids[label] = index
     notes.append(
         f"Columns: text = {listing(texts.names())}, labels = {listing(names, 8)}. A row may have any of "
         f"{listing(classes, 8)}."
     )
-    for split, found in raw.tables.items():
-        if not counts.get(split) and split == "train":
+
+    splits = {}
+    for split, tables in raw.tables.items():
+        if counts.get(split):
+            kept = _gathered(rows[split])
+            lists = [sorted({ids[label] for label in labels}) for _, labels in kept]
+            splits[split] = _split([sides for sides, _ in kept], lists, classes)
+        elif split == "train":
             raise InputError(
                 f"{first.source} has no labels. To label it with a trained model, use `qresearch predict`."
             )
-        if not counts.get(split):
+        else:
             notes.append(f"{split} has no labels, so it is predicted but not scored.")
-        kept = (
-            _gathered(rows[split])
-            if counts.get(split)
-            else [(sides, []) for table in found for sides in _texts(table, texts)]
-        )
-        own, *pairs = map(list, zip(*(sides for sides, _ in kept), strict=True))
-        lists = [sorted({ids[label] for label in labels}) for _, labels in kept] if counts.get(split) else None  # type: ignore[type-var]
-        splits[split] = make_split(own, pairs[0] if pairs else None, lists, classes)
+            splits[split] = _split([sides for table in tables for sides in _texts(table, texts)], None, classes)
+
     trained = {ids[label] for label in counts.get("train", every)}
-    if unseen := [name for index, name in enumerate(classes) if index not in trained]:
+    unseen = [name for index, name in enumerate(classes) if index not in trained]
+    if unseen:
         notes.append(Caveat(f"The train split has no row of {listing(unseen, 20)}."))
+    if not exact:
+        notes += merged_spellings(every)
     columns = {role: name for role, name in vars(texts).items() if name} | {"label": ",".join(names)}
-    notes += [] if exact else merged_spellings(every)
     return raw.task(splits, classes, notes, columns=columns)

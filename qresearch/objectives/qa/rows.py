@@ -35,12 +35,17 @@ _NAMES = {
 
 
 def holds_questions(table: Table) -> bool:
-    if table.matches("paragraphs") or (table.matches("context") and table.first_of(*_NAMES["question"][:1], "qas")):
+    if table.matches("paragraphs") or (table.matches("context") and table.first_of("question", "qas")):
         return True
     answers = table.first_of(*_NAMES["answers"])
     spans = answers and any(re.search(r"""['"](answer_)?start['"]""", cell) for cell in table.spelt(answers)[:100])
     located = spans or table.first_of(*_NAMES["answer_start"])
     return bool(located and table.first_of(*_NAMES["question"]) and table.first_of(*_NAMES["context"]))
+
+
+def _parsed(value: Any) -> Any:
+    "A list or an object may come printed, as in a CSV file."
+    return structured(value) if isinstance(value, str) else value
 
 
 def _nested(table: Table) -> Iterator[tuple[str, Record]]:
@@ -49,11 +54,8 @@ def _nested(table: Table) -> Iterator[tuple[str, Record]]:
             continue
         try:
             paragraphs = article.get("paragraphs", [article])
-            for number, paragraph in enumerate(
-                structured(paragraphs) if isinstance(paragraphs, str) else paragraphs, 1
-            ):
-                questions = structured(paragraph["qas"]) if isinstance(paragraph["qas"], str) else paragraph["qas"]
-                for index, asked in enumerate(questions, 1):
+            for number, paragraph in enumerate(_parsed(paragraphs), 1):
+                for index, asked in enumerate(_parsed(paragraph["qas"]), 1):
                     name = asked.get("id", asked.get("qid"))
                     place = f"{table.place(row)}, paragraph {number}, question {index if name is None else name}"
                     answers = [] if asked.get("is_impossible") is True else asked["answers"]
@@ -68,14 +70,14 @@ def _nested(table: Table) -> Iterator[tuple[str, Record]]:
 
 def _flat_columns(table: Table, given: Columns) -> dict[str, str]:
     named = {"question": given.text, "context": given.text_pair, "answers": given.label}
-    found = {part: table.first_of(*names) for part, names in _NAMES.items()}
-    found |= {part: table.find(name) for part, name in named.items() if name}
+    columns = {part: table.first_of(*names) for part, names in _NAMES.items()}
+    columns |= {part: table.find(name) for part, name in named.items() if name}
     for part, parameter in zip(named, ("text", "text_pair", "label"), strict=True):
-        if not found[part]:
+        if not columns[part]:
             raise InputError(
                 f"{table.source} has no {part} among {listing(table.names)}. Name the column with {parameter}=...."
             )
-    return {part: name for part, name in found.items() if name}
+    return {part: name for part, name in columns.items() if name}
 
 
 def _flat(table: Table, given: Columns) -> Iterator[tuple[str, Record]]:
@@ -100,28 +102,21 @@ def _span(answer: Any, context: str) -> tuple[str, Any]:
 
 
 def _answers(record: Record) -> list[tuple[str, int | None]]:
-    context, answers, starts = (
-        record["context"],
-        record.get("detected_answers") or record["answers"],
-        record.get("answer_start"),
-    )
+    context = record["context"]
+    answers = record.get("detected_answers") or record["answers"]
     if cell_text(record.get("is_impossible")).strip().lower() in ("true", "1"):
         return []
     if isinstance(answers, str) and (answers.strip() == "[]" or answers.strip() not in context):
         answers = structured(answers)
     if isinstance(answers, dict) and isinstance(answers["text"], list):
         lists = {name: values for name, values in answers.items() if isinstance(values, list) and values}
-        answers = (
-            [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
-            if answers["text"]
-            else []
-        )
+        rows = zip(*lists.values(), strict=True) if answers["text"] else ()
+        answers = [dict(zip(lists, values, strict=True)) for values in rows]
     spans = [_span(answer, context) for answer in (answers if isinstance(answers, list) else [answers])]
-    starts = structured(starts) if isinstance(starts, str) else starts
+    starts = _parsed(record.get("answer_start"))
     if starts not in (None, "", []) and spans:
-        spans = list(
-            zip((text for text, _ in spans), starts if isinstance(starts, list) else [starts] * len(spans), strict=True)
-        )
+        starts = starts if isinstance(starts, list) else [starts] * len(spans)
+        spans = [(text, start) for (text, _), start in zip(spans, starts, strict=True)]
     return [(text, None if start in (None, "", []) else int(float(start))) for text, start in spans if text.strip()]
 
 # %% ../../../nbs/api/objectives/qa/rows.ipynb #f28cee58
@@ -145,24 +140,38 @@ def _row(place: str, record: Record, moved: list[str]) -> Record:
         ) from None
     starts = []
     for text, start in answers:
-        if not (places := [found.start() for found in re.finditer(f"(?={re.escape(text.strip())})", context)]):
+        occurrences = [match.start() for match in re.finditer(f"(?={re.escape(text.strip())})", context)]
+        if not occurrences:
             raise InputError(f"{place}: the answer {text[:60]!r} is not in its context. Copy it from there exactly.")
-        meant = (start or 0) + len(text) - len(text.lstrip())
-        starts.append(min(places, key=lambda found: abs(found - meant)))
-        moved += [place] if start is not None and starts[-1] != meant else []
-    names = {name: cell_text(record.get(name)) for name in ("id", "title")}
-    found = {"text": [text.strip() for text, _ in answers], "answer_start": starts}
-    return names | {"question": question, "context": context, "answers": found}
+        stated = (start or 0) + len(text) - len(text.lstrip())
+        starts.append(min(occurrences, key=lambda offset: abs(offset - stated)))
+        if start is not None and starts[-1] != stated:
+            moved.append(place)
+    return {
+        "id": cell_text(record.get("id")),
+        "title": cell_text(record.get("title")),
+        "question": question,
+        "context": context,
+        "answers": {"text": [text.strip() for text, _ in answers], "answer_start": starts},
+    }
 
 
 def question_task(raw: RawTask) -> Task:
-    splits, moved, given = {}, list[str](), raw.schema.columns
-    for split, found in raw.tables.items():
-        records = (_nested(table) if _is_nested(table) else _flat(table, given) for table in found)
-        if not (rows := [_row(place, record, moved) for place, record in chain.from_iterable(records)]):
-            raise InputError(f"{found[0].source} has no questions. Add some.")
+    given = raw.schema.columns
+    splits = {}
+    moved: list[str] = []
+    for split, tables in raw.tables.items():
+        records = (_nested(table) if _is_nested(table) else _flat(table, given) for table in tables)
+        rows = [_row(place, record, moved) for place, record in chain.from_iterable(records)]
+        if not rows:
+            raise InputError(f"{tables[0].source} has no questions. Add some.")
         splits[split] = Dataset.from_list(rows, _FEATURES)
-    note = f"{len(moved):,} answers were not at their answer_start, and the nearest match was taken"
-    names = {} if _is_nested(first := next(iter(raw.tables.values()))[0]) else _flat_columns(first, given)
+    notes = []
+    if moved:
+        notes.append(
+            f"{len(moved):,} answers were not at their answer_start, and the nearest match was taken ({moved[0]})."
+        )
+    first = next(iter(raw.tables.values()))[0]
+    names = {} if _is_nested(first) else _flat_columns(first, given)
     columns = {"text": names.get("question", "question"), "text_pair": names.get("context", "context")}
-    return raw.task(splits, notes=[f"{note} ({place})." for place in moved[:1]], grouping="article", columns=columns)
+    return raw.task(splits, notes=notes, grouping="article", columns=columns)

@@ -31,7 +31,7 @@ GRADES = {
     **dict.fromkeys(("highlyrelevant", "veryrelevant"), "2"),
 }
 _NO_CONTENT = re.compile(r"(?i:|[qpd]?id|docid|idx|index|rank|position|unnamed.*|.*[ _-]id)|.*[a-z]I[Dd]")
-_SAMPLE = 20_000
+_SAMPLE = 20_000  # Rows that tell what a column holds.
 
 
 def pair_columns(table: Table, given: Columns) -> Columns:
@@ -101,7 +101,8 @@ def _better_share_more_words(judged: Judged) -> bool:
     "Whether two thirds of the queries share more words with their best passages than with the others."
     verdicts = []
     for query, own in list(judged.items())[:500]:
-        words, shared = set(re.findall(r"\w+", name_key(query))), defaultdict[float, list[int]](list)
+        words = set(re.findall(r"\w+", name_key(query)))
+        shared = defaultdict[float, list[int]](list)
         for passage, cell in own:
             grade = GRADES.get(column_key(cell), cell.strip().replace(",", "."))
             if re.fullmatch(r"-?\d+(\.\d+)?", grade):
@@ -109,7 +110,7 @@ def _better_share_more_words(judged: Judged) -> bool:
         if len(shared) > 1:
             best = shared.pop(max(shared))
             verdicts.append(mean(best) > mean(count for counts in shared.values() for count in counts))
-    return 3 * sum(verdicts) >= 2 * len(verdicts) > 0
+    return bool(verdicts) and mean(verdicts) >= 2 / 3
 
 
 def _names_a_search(columns: Columns) -> bool:

@@ -26,26 +26,25 @@ from ..ranking import query_rows
 from .columns import GRADES, has_lists, judgment_columns, pair_columns
 
 # %% ../../../nbs/api/objectives/rerank/rows.ipynb #5b609913
-POSITIVES, _NEGATIVES = (
-    ("positive", "positives", "pos", "positive_passages"),
-    ("negative", "negatives", "neg", "hard_negatives", "negative_passages"),
-)
+POSITIVES = ("positive", "positives", "pos", "positive_passages")
+_NEGATIVES = ("negative", "negatives", "neg", "hard_negatives", "negative_passages")
 Judgment = tuple[str, str, float]
 _INCOMPLETE = "without a query, a passage or a relevance"
 
 
 def _texts(cell: str) -> list[str]:
-    found = structured(cell)
-    if not (isinstance(found, list) and all(isinstance(item, str | dict) for item in found)):
+    items = structured(cell)
+    if not (isinstance(items, list) and all(isinstance(item, str | dict) for item in items)):
         return [cell]
     return [
-        " ".join(filter(None, map(item.get, ("title", "text")))) if isinstance(item, dict) else item for item in found
+        " ".join(filter(None, map(item.get, ("title", "text")))) if isinstance(item, dict) else item for item in items
     ]
 
 
 def _listed_judgments(table: Table, query: str, positive: str) -> tuple[list[Judgment], Table]:
     negatives = [name for name in table.names if name_key(name).rstrip("0123456789_") in _NEGATIVES]
-    judgments, reasons = [], [_INCOMPLETE] * len(table)
+    judgments = []
+    reasons = [_INCOMPLETE] * len(table)
     for name in (positive, *negatives):
         for row, (text, cell) in enumerate(zip(table[query], table.spelt(name), strict=True)):
             for passage in _texts(cell):
@@ -60,7 +59,8 @@ def _one_passage_each(table: Table, columns: Columns) -> Table:
     _, passage, label = columns.names()
     rows, passages, grades = list[int](), list[str](), list[Any]()
     for row, (listed, cell) in enumerate(zip(table.spelt(passage), table.spelt(label), strict=True)):
-        texts, own = _texts(listed) or [""], structured(cell) or [""]
+        texts = _texts(listed) or [""]
+        own = structured(cell) or [""]
         if not isinstance(own, list) or len(own) != len(texts):
             raise InputError(f"{table.place(row)} needs one of {label!r} for each of {passage!r}. Mend it there.")
         rows += [row] * len(texts)
@@ -84,7 +84,8 @@ def _paired_judgments(table: Table, columns: Columns, missing: str | None) -> tu
     if has_lists(table, columns):
         table = _one_passage_each(table, columns)
     queries, passages, cells = map(table.__getitem__, columns.names())
-    gains, judgments, reasons = _gains(table, cells, missing), [], []
+    gains = _gains(table, cells, missing)
+    judgments, reasons = [], []
     for query, passage, cell in zip(queries, passages, cells, strict=True):
         is_complete = query.strip() and passage.strip() and cell in gains
         reasons.append("" if is_complete else _INCOMPLETE)
@@ -95,7 +96,8 @@ def _paired_judgments(table: Table, columns: Columns, missing: str | None) -> tu
 
 def split_judgments(raw: RawTask, split: str, columns: Columns, notes: list[str]) -> list[Judgment]:
     "Without a `label`, the second column has the positives. `raw` takes the counts of the other rows from its tables."
-    judgments, tables = [], raw.tables[split]
+    judgments = []
+    tables = raw.tables[split]
     for index, table in enumerate(tables):
         if columns.label:
             own, tables[index] = _paired_judgments(table, columns, raw.asked.missing_label)
@@ -116,16 +118,20 @@ def lowest_grade(judgments: list[Judgment]) -> float:
 
 
 def by_query(judgments: list[Judgment]) -> dict[str, dict[str, float]]:
-    found = defaultdict[str, dict[str, float]](dict)
+    judged = defaultdict[str, dict[str, float]](dict)
     for query, passage, gain in judgments:
-        found[query][passage] = max(gain, found[query].get(passage, 0))
-    return found
+        judged[query][passage] = max(gain, judged[query].get(passage, 0))
+    return judged
 
 # %% ../../../nbs/api/objectives/rerank/rows.ipynb #43ec57bc
 def apart(splits: dict[str, Dataset], notes: list[str]) -> dict[str, Dataset]:
-    found, later = dict(splits), np.zeros(0, np.uint64)
-    for name in (name for name in ("test", "dev", "train") if name in splits):
-        shared = np.isin(keys := same_text(column(splits[name], "text")), later)
+    kept = dict(splits)
+    later = np.zeros(0, np.uint64)
+    for name in ("test", "dev", "train"):
+        if name not in splits:
+            continue
+        keys = same_text(column(splits[name], "text"))
+        shared = np.isin(keys, later)
         if shared.all():
             raise InputError(
                 f"Every query of {name} is in a later split too. Give one file, to have it split by query."
@@ -137,9 +143,9 @@ def apart(splits: dict[str, Dataset], notes: list[str]) -> dict[str, Dataset]:
                     f"{shared.sum():,} rows were left out of {name}."
                 )
             )
-            found[name] = splits[name].select(np.flatnonzero(~shared))
+            kept[name] = splits[name].select(np.flatnonzero(~shared))
         later = np.concatenate([later, keys])
-    return found
+    return kept
 
 
 def answered(judged: dict[str, dict], split: str, notes: list[str], floor: float = 0) -> dict[str, dict]:
@@ -157,7 +163,8 @@ def answered(judged: dict[str, dict], split: str, notes: list[str], floor: float
 
 # %% ../../../nbs/api/objectives/rerank/rows.ipynb #57c6d70e
 def _columns(table: Table, given: Columns) -> Columns:
-    columns, positive = pair_columns(table, given), table.first_of(*POSITIVES)
+    columns = pair_columns(table, given)
+    positive = table.first_of(*POSITIVES)
     if len(columns.names()) < 3 and columns.text and positive:
         return Columns(columns.text, positive)
     columns = judgment_columns(table, given)
@@ -174,8 +181,10 @@ def _has_relevance(table: Table, columns: Columns) -> bool:
 
 
 def rerank_task(raw: RawTask) -> Task:
-    first, notes = next(iter(raw.tables.values()))[0], list[str]()
-    columns, judgments = _columns(first, raw.schema.columns), dict[str, list[Judgment]]()
+    first = next(iter(raw.tables.values()))[0]
+    columns = _columns(first, raw.schema.columns)
+    judgments = {}
+    notes: list[str] = []
     for split, tables in raw.tables.items():
         if tables[0] is first or _has_relevance(tables[0], columns):
             judgments[split] = split_judgments(raw, split, columns, notes)

@@ -17,7 +17,7 @@ from ...data.formats.word_rows import TAG_NAMES, WORD_NAMES
 
 # %% ../../../nbs/api/objectives/tagging/columns.ipynb #2af74714
 _SPAN_NAMES = ("entities", "spans", "ents", "label", "labels", "annotations")
-_SAMPLE = 1000
+_SAMPLE = 1000  # Rows that tell what a column holds.
 
 
 def cell_items(cell: str) -> list[str]:
@@ -33,7 +33,8 @@ def _sample(table: Table, name: str) -> list[list[str]]:
 
 def aligned_columns(table: Table, words: str) -> dict[str, Counter[str]]:
     "The counted items of each column that mostly has one for each of the `words`."
-    lengths, counted = list(map(len, _sample(table, words))), {}
+    lengths = list(map(len, _sample(table, words)))
+    counted = {}
     for name in table.names:
         rows = _sample(table, name)
         fits = [len(items) == length for items, length in zip(rows, lengths, strict=True) if items]

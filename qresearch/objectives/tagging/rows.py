@@ -56,7 +56,8 @@ def tagged_words(text: str, spans: list[Span], place: str) -> Sentence:
                 f"{second.start, second.end, second.label} overlap, and a word can have only one tag. Keep one of them."
             )
     words = word_spans(text, {at for span in spans for at in (span.start, span.end)})
-    starts, tags = [start for start, _ in words], ["O"] * len(words)
+    starts = [start for start, _ in words]
+    tags = ["O"] * len(words)
     for span in spans:
         begin, end = bisect_left(starts, span.start), bisect_left(starts, span.end)
         tags[begin:end] = [f"B-{span.label}", *[f"I-{span.label}"] * (end - begin - 1)]
@@ -116,7 +117,8 @@ def _from_tags(table: Table, columns: Columns, raw: RawTask) -> tuple[list[Sente
     for row, (text, cell) in enumerate(zip(texts, cells, strict=True)):
         place = table.place(row)
         check_characters(text + cell, place)
-        words, tags = cell_items(text), [tag.strip() for tag in cell_items(cell)]
+        words = cell_items(text)
+        tags = [tag.strip() for tag in cell_items(cell)]
         if not any(tags) or (len(tags) != len(words) and _is_absent(cell, raw.asked.missing_label)):
             tags = [""] * len(words)
         if words and len(words) != len(tags):
@@ -133,10 +135,10 @@ def _from_tags(table: Table, columns: Columns, raw: RawTask) -> tuple[list[Sente
 
 # %% ../../../nbs/api/objectives/tagging/rows.ipynb #88c2967c
 def as_iob2(tags: list[str]) -> list[str]:
-    found = ["O"] * len(tags)
+    iob2 = ["O"] * len(tags)
     for first, end, kind in entities_in(tags):
-        found[first:end] = [f"B-{kind}", *[f"I-{kind}"] * (end - first - 1)]
-    return found
+        iob2[first:end] = [f"B-{kind}", *[f"I-{kind}"] * (end - first - 1)]
+    return iob2
 
 # %% ../../../nbs/api/objectives/tagging/rows.ipynb #4a0f2d4f
 def _in_one_scheme(rows: dict[str, list[Sentence]], exact: bool, notes: list[str]) -> dict[str, list[Sentence]]:
@@ -184,8 +186,8 @@ def _tables(raw: RawTask) -> dict[str, list[Table]]:
         return "" in lines and not has_header(lines[0]) and not any(mark in lines[0] for mark in ('{"', "tokens\t"))
 
     parts = {
-        split: [read_conll(raw.file(part)) if has_columns(part) else part for part in found]
-        for split, found in raw.parts.items()
+        split: [read_conll(raw.file(part)) if has_columns(part) else part for part in given]
+        for split, given in raw.parts.items()
     }
     vars(raw)["tables"] = tables = replace(raw, parts=parts).tables
     return tables
@@ -196,12 +198,22 @@ def _has_tags(table: Table, name: str, unannotated: str | None) -> bool:
     return bool(cells - ({"", "[]"} if unannotated == "skip" else {""}))
 
 
+def _dataset(sentences: list[Sentence], labels: list[str]) -> Dataset:
+    ids = {tag: index for index, tag in enumerate(labels)}
+    features = Features({"tokens": List(Value("string")), "tags": List(ClassLabel(names=labels))})
+    words = [sentence.words for sentence in sentences]
+    tags = [[ids[tag] for tag in sentence.tags] for sentence in sentences]
+    return Dataset.from_dict({"tokens": words, "tags": tags}, features)
+
+
 def tagging_task(raw: RawTask) -> Task:
     tables = _tables(raw)
     first = next(iter(tables.values()))[0]
     columns, as_spans = tagging_columns(first, raw.schema.columns)
     read = _from_spans if as_spans else _from_tags
-    rows, untagged, notes = dict[str, list[Sentence]](), list[str](), list[str]()
+    rows: dict[str, list[Sentence]] = {}
+    untagged = []
+    notes: list[str] = []
     for split, parts in tables.items():
         if parts[0] is not first and not _has_tags(parts[0], str(columns.label), raw.asked.unannotated):
             untagged.append(split)
@@ -215,34 +227,23 @@ def tagging_task(raw: RawTask) -> Task:
     if chunked:
         rows = _in_one_scheme(rows, raw.asked.exact_labels, notes)
     used = {split: {tag for sentence in sentences for tag in sentence.tags} for split, sentences in rows.items()}
-    kinds = sorted({tag[2:] for found in used.values() for tag in found} - {""})
+    kinds = sorted({tag[2:] for tags in used.values() for tag in tags} - {""})
     labels = ["O", *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")] if chunked else sorted(spelt)
     if not 1 < len(labels) <= MAX_CLASSES or not all(rows.values()):
         raise InputError(
             f"{raw.source} has {len(labels):,} different tags in {columns.label!r}, or an empty split. Name another "
             "column with label=...."
         )
-    features, ids = (
-        Features({"tokens": List(Value("string")), "tags": List(ClassLabel(names=labels))}),
-        {tag: at for at, tag in enumerate(labels)},
-    )
-    splits = {
-        split: Dataset.from_dict(
-            {"tokens": [row.words for row in sentences], "tags": [[ids[tag] for tag in row.tags] for row in sentences]},
-            features,
-        )
-        for split, sentences in rows.items()
-    }
-    notes += [
-        f"Columns: {listing(columns.names())}. "
-        + (f"The entities are {listing(kinds, 8)}." if chunked else f"Each word is one of {listing(labels, 8)}.")
-    ]
+    splits = {split: _dataset(sentences, labels) for split, sentences in rows.items()}
+    meaning = f"The entities are {listing(kinds, 8)}." if chunked else f"Each word is one of {listing(labels, 8)}."
+    notes.append(f"Columns: {listing(columns.names())}. {meaning}")
     notes += [f"{split} has no tags, and is not used." for split in untagged]
     if all(tag.isdigit() for tag in labels):
         notes.append(
             Caveat("The tags are only numbers, so each word is scored alone. For entities, give names such as B-PER.")
         )
-    if unseen := [tag for tag in labels if tag not in used.get("train", labels) and not tag.startswith("I-")]:
+    unseen = [tag for tag in labels if tag not in used.get("train", labels) and not tag.startswith("I-")]
+    if unseen:
         notes.append(Caveat(f"The train split has no {listing(unseen, 20)}."))
     named = {role: name for role, name in vars(columns).items() if name}
     return raw.task(splits, labels, notes, columns=named, metrics=() if chunked else ("accuracy",))
