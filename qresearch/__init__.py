@@ -12,9 +12,12 @@ __all__ = ['outliers', 'range_test', 'Predictor', 'export', 'load', 'quantize', 
 # %% ../nbs/api/package.ipynb #481c6f1d
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from . import objectives
+from .config.parameters import declare_parameters
 from .config.process import keeping_random_state
 
 if TYPE_CHECKING:
@@ -114,6 +117,11 @@ _all_ = [
 ]
 
 # %% ../nbs/api/package.ipynb #708047cf
+# Each objective's folder declares its own parameters. They are known before any objective is loaded, which takes torch.
+for _file in sorted(Path(objectives.__file__).parent.glob("*/parameters.py")):
+    declare_parameters(import_module(f"qresearch.objectives.{_file.parent.name}.parameters").OWN_PARAMETERS)
+
+
 @cache
 def _home(module: str) -> ModuleType:
     with keeping_random_state():

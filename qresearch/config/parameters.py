@@ -18,6 +18,7 @@ from pathlib import PureWindowsPath
 from typing import Any, TypeVar
 
 from .errors import InputError, suggestion
+from .registry import Registry
 from qresearch.config.values import (
     ENCODING,
     NOT_NEGATIVE,
@@ -51,7 +52,7 @@ class Parameter:
     is_path: bool = False
 
 
-PARAMETERS: dict[str, Parameter] = {}
+PARAMETERS = Registry[Parameter]("parameter", {})
 
 
 def check_names(names: Iterable[str], known: Iterable[str]) -> None:
@@ -337,25 +338,7 @@ class TrainingParameters(DistillationParameters, LoraParameters):
     packing: bool = _field(True, SWITCH, "Use padding-free batches where the architecture allows")
     compile: bool = _field(False, SWITCH, "Train through torch.compile, on padded batches")
     gradient_checkpointing: bool = _field(False, SWITCH, "Save memory by computing each layer twice")
-    stride: int | None = _field(
-        None, whole_number(0), "For qa: the tokens that neighbouring windows share", rule="a third of max_length"
-    )
-    mask_rate: float = _field(
-        0.15, number("above 0 and below 1", lambda value: 0 < value < 1), "For mlm: the share of tokens to predict"
-    )
-    whole_words: bool = _field(False, SWITCH, "For mlm: mask all the tokens of a word together")
     next_sentence: bool = _field(False, SWITCH, "For mlm: also predict whether one text follows another")
-    chat_template: str | None = _field(
-        None, TEXT, "For chat: chatml or a Jinja file", rule="the tokenizer's", is_path=True
-    )
-    max_new_tokens: int = _field(256, _COUNT, "For chat and clm: the longest reply that predict gives")
-    query_prompt: str | None = _field(None, VERBATIM, "For embedding: the text before a query", rule="the model's own")
-    document_prompt: str | None = _field(
-        None, VERBATIM, "For embedding: the text before a document", rule="the model's own"
-    )
-    graph_embeddings: str | None = _field(None, TEXT, "For kg: a file of TransE vectors", rule="trained", is_path=True)
-    graph_norm: int = _field(1, choice(1, 2), "For kg: TransE's distance is the 1-norm or the 2-norm")
-    candidates: int = _field(20, whole_number(2), "For kg: the entities that the language model chooses from")
 
     @property
     def trains(self) -> bool:
@@ -509,8 +492,12 @@ def declare_parameters(parameters: dict[str, Parameter], built_in: bool = True) 
         if name == "config" or (is_ours and PARAMETERS[name] is not parameter):
             raise InputError(f"qresearch has a parameter {name!r} already. Choose another name.")
         PARAMETERS[name] = parameter
-        if built_in and not is_ours:
+        if is_ours:
+            continue
+        if built_in:
             SECTIONS[OF_OBJECTIVES].append(name)
+        else:
+            PARAMETERS.code[name] = name  # So that it reaches a study's workers.
 
 # %% ../../nbs/api/config/parameters.ipynb #08cf174f
 Group = TypeVar("Group", bound=Parameters)

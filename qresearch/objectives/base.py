@@ -15,6 +15,7 @@ import numpy as np
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
+from ..config.parameters import Parameter
 from ..data.splits import Splits, sample_rows
 from ..data.task import Task, inputs_of
 from ..models.source import Source
@@ -33,7 +34,7 @@ class Objective(ScoresPart, ComparisonsPart):
     "A kind of task. `labels` are its classes, and `about` holds all that a saved variant needs to predict."
 
     report: ClassVar[ReportPart] = ReportPart()
-    parameters: ClassVar[tuple[str, ...]] = ()  # Of `Config`, that apply to this objective and not to all.
+    parameters: ClassVar[dict[str, Parameter]] = {}  # Those that apply to it alone. `about` has their values.
     defaults: ClassVar[dict[str, Any]] = {}  # For parameters that are left at None.
     lr_factor: ClassVar[float] = 1.0  # Of the usual learning rate.
     refuses: ClassVar[dict[str, str]] = {}  # The parameters that it cannot honour, with the reason.

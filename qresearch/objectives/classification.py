@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from ..config.errors import InputError, listing
+from ..config.parameters import PARAMETERS
 from ..data.assembly import RawTask, assemble
 from ..data.labels import label_ids
 from ..data.task import Task
@@ -91,7 +92,7 @@ class ClassificationReport(SupervisedReport):
 # %% ../../nbs/api/objectives/classification.ipynb #cd6204b8
 class Classification(Supervised):
     metrics = ("accuracy", "f1", "macro_f1", "mcc", "loss")
-    parameters = ("shots", "class_weights")
+    parameters = {name: PARAMETERS[name] for name in ("shots", "class_weights")}
 
     label_kind = "classification"  # SHIM
     window_pooling = "best"

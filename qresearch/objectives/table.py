@@ -17,11 +17,11 @@ from transformers import PreTrainedTokenizerBase
 
 from ..config.errors import InputError, listing
 from ..config.files import Result
-from ..config.parameters import Config, TrainingParameters, parse_value
+from ..config.parameters import Config, declare_parameters, parse_value
 from ..config.registry import Registry, require_function
 from ..config.values import WORD, several
 from ..data.task import Task
-from ..models.heads import HEADS
+from ..models.heads import HEADS, Head
 from ..models.loading import load_tokenizer, require_head
 from ..models.source import Source, find_model
 from .base import Objective
@@ -67,15 +67,16 @@ def report_of(result: RunResult) -> ReportPart:
     return OBJECTIVES.get(result.data.objective, Objective).report
 
 
-def objective_for(
-    task: Task, source: Source, tokenizer: PreTrainedTokenizerBase, config: TrainingParameters
-) -> Objective:
+_USUAL_LENGTH = 512  # For a model that does not say how much it was trained to read.
+
+
+def objective_for(task: Task, source: Source, tokenizer: PreTrainedTokenizerBase, config: Config) -> Objective:
     "Ready to encode the rows of `task` for the model of `source`."
     kind = OBJECTIVES[task.objective]
     about = {"objective": task.objective, "paired": task.paired, "columns": task.columns, "longest": source.longest}
     about["data"] = task.fingerprint
     about |= source.reading()
-    about |= {name: getattr(config, name) for name in ("max_length", "device_map", "method", "seed", *kind.parameters)}
+    about |= {name: config[name] for name in ("max_length", "device_map", "method", "seed", *kind.parameters)}
     objective = kind(task.labels, about)
     if kind.head.per_text and config.long_texts == "windows":
         length = objective.window_length(task, source, tokenizer)
@@ -98,20 +99,25 @@ def _usual_objective(source: Source, tokenizer: PreTrainedTokenizerBase) -> str:
 def objective_of(source: Source, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None) -> Objective:
     "What a variant says of itself; any other model gets the usual values for its head."
     name = source.saved.get("objective") or _usual_objective(source, tokenizer)
-    about = {parameter: getattr(Config, parameter) for parameter in OBJECTIVES[name].parameters}
-    most = min(source.longest or 512, 512, 512 if source.loaded is None else tokenizer.model_max_length)
-    about |= {"objective": name, "max_length": most, "longest": source.longest} | OBJECTIVES[name].of_model(source)
-    if OBJECTIVES[name].head.per_text and "objective" not in source.saved:
-        about["windows"] = {"length": most, "pooling": OBJECTIVES[name].window_pooling}
+    kind = OBJECTIVES[name]
+    most = min(source.longest or _USUAL_LENGTH, _USUAL_LENGTH)
+    if source.loaded is not None:
+        most = min(most, tokenizer.model_max_length)
+    about = {key: parameter.default for key, parameter in kind.parameters.items()}
+    about |= {"objective": name, "max_length": most, "longest": source.longest} | kind.of_model(source)
+    if kind.head.per_text and "objective" not in source.saved:
+        about["windows"] = {"length": most, "pooling": kind.window_pooling}
     about |= source.saved | source.reading()
-    about |= {} if max_length is None else {"max_length": checked_length(max_length, source)}
-    objective = OBJECTIVES[name](source.labels or [], about)
+    if max_length is not None:
+        about["max_length"] = checked_length(max_length, source)
+    objective = kind(source.labels or [], about)
     objective.load(Path(source.location))
     return objective
 
 
 def checked_length(max_length: int, source: Source) -> int:
-    if (max_length := parse_value("max_length", max_length)) > (source.longest or math.inf):
+    max_length = parse_value("max_length", max_length)
+    if max_length > (source.longest or math.inf):
         raise InputError(
             f"max_length is {max_length}, but {source.location} has positions for only {source.longest}. Lower it."
         )
@@ -119,17 +125,18 @@ def checked_length(max_length: int, source: Source) -> int:
 
 
 def objective_on(task: Task, own: Objective, source: Source, tokenizer: PreTrainedTokenizerBase) -> Objective:
-    "The objective with which a finished model, which has its `own`, answers the rows of `task`."
+    "The objective with which a fine-tuned model, which has its `own`, predicts the rows of `task`."
     if source.saved.get("objective") == task.objective:
         return own.on_task(task)
-    if (head := OBJECTIVES[task.objective].head) != source.head:
+    head = OBJECTIVES[task.objective].head
+    if head != source.head:
         raise InputError(
             f"{task.name} is a task for {head.purpose}, and {source.location} is {source.head.purpose}. "
             "Give another model or task, or name the task's objective in qr.load_task."
         )
-    found = objective_for(task, source, tokenizer, Config(method="none", max_length=own.about["max_length"]))
-    found.labels = own.labels
-    return found
+    objective = objective_for(task, source, tokenizer, Config(method="none", max_length=own.about["max_length"]))
+    objective.labels = own.labels
+    return objective
 
 
 def finished_model(
@@ -161,9 +168,18 @@ def register_objective(name: str, objective: type[Objective], *, overwrite: bool
     "Add a kind of task, for `objective=name`: a subclass of `qr.Objective`, or of one of ours."
     if not (isinstance(objective, type) and issubclass(objective, Objective)):
         raise InputError(f"Expected a subclass of qr.Objective, but got {objective!r:.80}.")
-    lacking = [*sorted(objective.__abstractmethods__), *["metrics"] * (not getattr(objective, "metrics", None))]
-    if lacking or isinstance(objective.metrics, str):
-        raise InputError(f"{objective.__name__} must define {listing(lacking or ['metrics, as a tuple'])}.")
+    lacking = sorted(objective.__abstractmethods__)
+    if not getattr(objective, "metrics", None):
+        lacking.append("metrics")
+    if lacking:
+        raise InputError(f"{objective.__name__} must define {listing(lacking)}.")
+    if isinstance(objective.metrics, str):
+        raise InputError(f"{objective.__name__} must define metrics as a tuple.")
+    if not isinstance(objective.head, Head):
+        raise InputError(f"The head of {objective.__name__} must be a Head of qresearch.models.heads.")
+    if not isinstance(objective.parameters, dict):
+        raise InputError(f"The parameters of {objective.__name__} must be a dict from each name to its Parameter.")
+    declare_parameters(objective.parameters, built_in=False)
     if HEADS.get(objective.head.name) is not objective.head:
         HEADS.register(objective.head.name, objective.head, objective, overwrite)
     OBJECTIVES.register(name, objective, objective, overwrite)

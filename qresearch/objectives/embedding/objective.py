@@ -22,7 +22,7 @@ from datasets import Dataset
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from ...config.files import holds_graph
+from ...config.files import is_for_runtime
 from ...config.messages import say
 from ...data.splits import Splits
 from ...data.task import Task, column, labels_of, texts_of
@@ -34,6 +34,7 @@ from ...models.source import Source
 from ...models.tokens import Groups, StockTokenizer, Tokens, tokenize
 from ..base import Objective
 from .losses import SHARPNESS, contrastive_loss, ordering_loss
+from .parameters import OWN_PARAMETERS
 from .report import EmbeddingReport
 from .rows import corpus_texts, embedding_task, holds_positives
 from .search import SCORES, Index, products, searched, smaller_vectors, unit
@@ -98,7 +99,7 @@ class Embedding(Objective):
     whole_batches = True
     follows_language = True
     metrics = (*SCORES, "spearman", "pearson", "loss")
-    parameters = ("query_prompt", "document_prompt")
+    parameters = OWN_PARAMETERS
     defaults = {"max_length": 256, "batch_size": 16, "epochs": 2}
     lr_factor = 0.25
     refuses = NO_HIDDEN_DISTILLATION
@@ -161,7 +162,7 @@ class Embedding(Objective):
         return objective
 
     def save(self, folder: Path) -> None:
-        if not holds_graph(folder):
+        if not is_for_runtime(folder):
             write_sentence_files(folder, self.about, self.about["width"])
 
     def _tokens(self, tokenizer: PreTrainedTokenizerBase, groups: list[tuple[str, ...]], *kinds: str) -> Tokens:

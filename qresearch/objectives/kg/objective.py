@@ -31,6 +31,7 @@ from ...models.layers import unwrap
 from ...models.source import Source
 from ...models.tokens import ragged
 from .mixture import Candidates, best_weight
+from .parameters import OWN_PARAMETERS
 from .reader import GraphAdapter, GraphReader, KnowledgeGraph, Query, branched, prompt
 from .report import SCREENED, CompletionReport
 from .rows import graph_task
@@ -66,7 +67,7 @@ class CompletionAbout(About, total=False):
 class Completion(TokenLoss):
     about: CompletionAbout
     metrics = ("mrr", "hits@1", "hits@3", "hits@10", "loss")
-    parameters = ("graph_embeddings", "graph_norm", "candidates")
+    parameters = OWN_PARAMETERS
     few_rows = 20
     before = "the graph model alone"
     graph_obstacle = "the graph's vectors go into its embeddings"

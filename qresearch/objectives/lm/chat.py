@@ -28,6 +28,7 @@ from ...models.source import Source
 from ...models.tokens import ragged
 from .conversations import chat_task, conversations_to_answer, holds_conversations
 from .modelling import Writing, token_examples
+from .parameters import CHAT_PARAMETERS
 from .scores import reply_scores
 from .templates import CHATML, closing, dropped_fields, exchange, prompt_frame, rendered
 from .turns import Conversation, conversation_of
@@ -106,7 +107,7 @@ def _asked(given: Any, place: str) -> Conversation:
 
 class Chat(Writing):
     metrics = ("loss", "perplexity")
-    parameters = ("chat_template", "max_new_tokens")
+    parameters = CHAT_PARAMETERS
     recognizes = staticmethod(holds_conversations)
     read = staticmethod(chat_task)
 

@@ -29,6 +29,7 @@ from ...models.tokens import StockTokenizer, Tokens
 from ..base import Objective
 from .blocks import MaskedTokens, NextTokens, SentencePairs, block_lengths, corpus_ids
 from .corpus import corpus_task
+from .parameters import CAUSAL_PARAMETERS, MASKED_PARAMETERS
 from ..parts.answers import Predictions
 from ..parts.report import Evidence, Listing, ReportPart
 from ..parts.rows import Examples
@@ -149,7 +150,7 @@ class Writing(TokenLoss):
 
 # %% ../../../nbs/api/objectives/lm/modelling.ipynb #f2013f30
 class CausalModelling(Writing):
-    parameters = ("max_new_tokens",)
+    parameters = CAUSAL_PARAMETERS
     read = staticmethod(corpus_task)
 
     def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
@@ -194,7 +195,7 @@ def _special_tokens_around(tokenizer: PreTrainedTokenizerBase, texts: int) -> tu
 class MaskedModelling(TokenLoss):
     about: MaskedAbout
     head = MASKED_LM
-    parameters = ("mask_rate", "whole_words", "next_sentence")
+    parameters = MASKED_PARAMETERS
     defaults = {"max_length": 128, "batch_size": 32}
     read = staticmethod(corpus_task)
     report = MaskedReport()

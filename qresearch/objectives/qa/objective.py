@@ -32,6 +32,7 @@ from ..parts.loss import NO_HIDDEN_DISTILLATION
 from ..parts.report import LISTED_ROWS, Evidence, Listing, ReportPart
 from ..parts.rows import Examples
 from ..parts.state import About
+from .parameters import OWN_PARAMETERS
 from .rows import holds_questions, question_task
 from ...results.run import RunResult
 from ...serving.spans import ContextWindow, SpanFinder, best_answer, context_windows
@@ -117,7 +118,7 @@ class Extraction(Objective):
     about: ExtractionAbout
     head = SPAN_FINDER
     metrics = ("f1", "exact_match", "loss")
-    parameters = ("stride",)
+    parameters = OWN_PARAMETERS
     defaults = {"max_length": 384, "batch_size": 16, "epochs": 2}
     refuses = NO_HIDDEN_DISTILLATION
     few_rows = 100

@@ -179,10 +179,7 @@ def _tables(raw: RawTask) -> dict[str, list[Table]]:
             or ending(part) in (".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".zip")
         ):
             return False
-        lines = [
-            line.strip()
-            for line in raw.file(part).start(100_000).decode(raw.file(part).codec, "ignore").strip().splitlines()
-        ]
+        lines = [line.strip() for line in raw.file(part).head.strip().splitlines()]
         return "" in lines and not has_header(lines[0]) and not any(mark in lines[0] for mark in ('{"', "tokens\t"))
 
     parts = {
