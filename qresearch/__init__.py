@@ -23,6 +23,7 @@ from .config.process import keeping_random_state
 if TYPE_CHECKING:
     from qresearch.analyses.outliers import outliers
     from qresearch.analyses.range_test import range_test
+    from qresearch.backends.file_prediction import predict_file
     from qresearch.backends.predictor import Predictor, load
     from qresearch.backends.quantizers import quantize, register_quantizer
     from qresearch.config.errors import InputError
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from qresearch.runs.evaluation import Evaluation, evaluate
     from qresearch.runs.experiment import Experiment
     from qresearch.runs.exporting import export
-    from qresearch.runs.labelling import predict_file
     from qresearch.runs.listing import list_runs
     from qresearch.runs.record import Run, open_run
     from qresearch.sparsity.callback import SparsityCallback
@@ -64,7 +64,7 @@ _HOMES = {
     "runs.entry": ("run",),
     "runs.evaluation": ("Evaluation", "evaluate"),
     "runs.experiment": ("Experiment",),
-    "runs.labelling": ("predict_file",),
+    "backends.file_prediction": ("predict_file",),
     "runs.listing": ("list_runs",),
     "runs.record": ("Run", "open_run"),
     "sparsity.callback": ("SparsityCallback",),

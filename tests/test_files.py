@@ -174,7 +174,7 @@ def test_rows_without_text_or_label_are_counted_and_reported(quick):
     Path("a.csv").write_text(quick["task"].read_text() + ",positive\nno label,\n")
     run = qr.run(**quick | {"task": "a.csv", "max_steps": 1})
     assert run.result["data"]["dropped"] == {"train": 2}
-    assert "left out (line 202, 203)" in run.report().save().read_text()
+    assert "excluded (line 202, 203)" in run.report().save().read_text()
 
 
 def test_a_single_file_is_split_stratified_with_identical_texts_on_one_side():

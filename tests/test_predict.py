@@ -133,7 +133,7 @@ def test_several_columns_are_one_text_in_training_and_in_a_file(quick):
 def loaded(dense, monkeypatch):
     """The run, with its model opened once for all of a test's calls."""
     predictor = qr.load(dense, "int8")
-    monkeypatch.setattr("qresearch.runs.labelling.load", lambda *_, **__: predictor)
+    monkeypatch.setattr("qresearch.backends.file_prediction.load", lambda *_, **__: predictor)
     return str(dense.path)
 
 

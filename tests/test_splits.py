@@ -76,7 +76,7 @@ def test_given_splits_keep_every_test_row_and_lose_its_copies(kind):
     splits = assign_splits(task)
     assert_apart(origins(splits, frame))
     assert (len(splits.test), len(splits.train) + len(splits.validation)) == (50, 450)
-    assert "100 of the 550 rows of train are copies" in " ".join(task.caveats)
+    assert "100 of the 550 rows of train are duplicates" in " ".join(task.caveats)
 
 
 def test_a_run_says_how_many_copies_it_left_out(quick):
@@ -87,8 +87,8 @@ def test_a_run_says_how_many_copies_it_left_out(quick):
     run = qr.run(**quick | {"task": "data", "epochs": 1}, out="run")
     assert run.result["data"]["rows"] == {"train": 140, "selection": 25, "test": 35}
     report = run.report().save().read_text()
-    assert "10 of the 150 rows of train are copies" in report and "5 of the 30 rows of dev are copies" in report
-    with pytest.raises(qr.InputError, match="Every training row .* has a copy in test"):
+    assert "10 of the 150 rows of train are duplicates" in report and "5 of the 30 rows of dev are duplicates" in report
+    with pytest.raises(qr.InputError, match="Every training row .* has a duplicate in test"):
         assign_splits(qr.load_task({"train": rows, "test": rows}))
 
 

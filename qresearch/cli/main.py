@@ -55,7 +55,7 @@ def _compare(**flags: Any) -> None:
 
 
 def _predict(**flags: Any) -> None:
-    from qresearch.runs.labelling import stream_predictions
+    from qresearch.backends.file_prediction import stream_predictions
 
     printing = flags.get("out", "-") == "-"
     if printing and isinstance(sys.stdout, io.TextIOWrapper):

@@ -7,7 +7,6 @@ __all__ = ['Settings', 'find_settings', 'given_values', 'make_config', 'spelled'
            'save_section']
 
 # %% ../../nbs/api/config/settings.ipynb #365e9461
-import codecs
 import configparser
 import os
 import re
@@ -15,6 +14,8 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import chardet
 
 from .errors import InputError, cause, suggestion
 from .files import atomic_write, shown
@@ -78,11 +79,20 @@ class Settings:
         return merged
 
 # %% ../../nbs/api/config/settings.ipynb #27403ce4
+def _encoding(raw: bytes) -> str:
+    "Editors on Windows also save as UTF-16. A few lines are too short to guess a code page from."
+    unicode = ("utf-8", "utf-8-sig", "utf-16")
+    encoding = chardet.detect(raw, include_encodings=unicode, no_match_encoding="utf-8", compat_names=False)["encoding"]
+    if encoding is None:
+        raise UnicodeError("it is not a text file")
+    return encoding
+
+
 def _read_sections(file: Path) -> dict[str, dict[str, str]]:
     parser = configparser.ConfigParser(interpolation=None, default_section="\0", inline_comment_prefixes=("#", ";"))
     try:
         raw = file.read_bytes()
-        parser.read_string(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"), str(file))
+        parser.read_string(raw.decode(_encoding(raw)), str(file))
     except (OSError, UnicodeError, configparser.Error) as error:
         raise InputError(f"Cannot read {file}: {' '.join(str(error).split()) or cause(error)}") from None
     return {"DEFAULT" if name.upper() == "DEFAULT" else name: dict(parser[name]) for name in parser.sections()}
@@ -156,7 +166,7 @@ def check_section_free(name: str, settings: Settings, ours: dict[str, str] | Non
 def save_section(name: str, section: dict[str, str], settings: Settings) -> None:
     file = settings.path("settings.ini").resolve()
     raw = file.read_bytes() if file.is_file() else b""
-    encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
+    encoding = _encoding(raw)
     text = raw.decode(encoding)
     lines = [f"[{name}]", *(f"{key} = {value}" for key, value in section.items()), ""]
     newline = "\r\n" if "\r\n" in text else "\n"

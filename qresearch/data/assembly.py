@@ -43,11 +43,13 @@ Tables = Mapping[str, list[Table]]  # By split, the one that is trained on first
 
 def _label_cells(tables: Tables, name: str, raw: RawTask, kind: str | None, notes: list[str]) -> dict[str, list[str]]:
     "For the splits that have the column."
-    exact, declared, cells = raw.asked.exact_labels, _declared(tables, name, raw.schema), dict[str, list[str]]()
-    for split, found in tables.items():
-        if split.startswith("test") and not found[0].matches(name):
+    exact = raw.asked.exact_labels
+    declared = _declared(tables, name, raw.schema)
+    cells = dict[str, list[str]]()
+    for split, own in tables.items():
+        if split.startswith("test") and not own[0].matches(name):
             continue
-        for table in found:
+        for table in own:
             labels = single_labels(table, name, as_typed=exact or bool(declared))
             if not (exact or declared or kind == "regression"):
                 check_joined(table, name, labels, notes)
@@ -75,14 +77,16 @@ def _usable_rows(
         notes.append(f"{split} has no labels (no filled column {columns.label!r}), so it is predicted but not scored.")
         return cells
     sides = np.array([_filled(part) for part in cells.values()])
-    cells["label"], first = labels, tables[0]
+    cells["label"] = labels
+    first = tables[0]
     usable = sides.any(axis=0) & _filled(labels)
     if not usable.any() or (split == "train" and not sides.any(axis=1).all()):
         raise InputError(f"{first.source} has no row with all of {listing(columns.names())} filled. Check the columns.")
-    if len(lines := np.concatenate([table.lines for table in tables])[~usable]):
+    lines = np.concatenate([table.lines for table in tables])[~usable]
+    if len(lines):
         where = f"{first.unit} {', '.join(map(str, lines[:5]))}{', ...' if len(lines) > 5 else ''}"
         counted = f"{len(lines):,} of {len(usable):,} rows"
-        notes.append(f"{first.source}: {counted} have no text or no label, and were left out ({where}).")
+        notes.append(f"{first.source}: {counted} have no text or no label, and were excluded ({where}).")
     return {role: list(compress(part, usable.tolist())) for role, part in cells.items()}
 
 
@@ -98,25 +102,30 @@ def _check_unicode(tables: list[Table], columns: Columns) -> None:
 
 # %% ../../nbs/api/data/assembly.ipynb #4b248f06
 def _place(tables: list[Table], column: str, cell: str) -> str:
-    places = (table.place(labels.index(cell)) for table in tables if cell in (labels := single_labels(table, column)))
-    return next(places, tables[0].source)
+    for table in tables:
+        labels = single_labels(table, column)
+        if cell in labels:
+            return table.place(labels.index(cell))
+    return tables[0].source
 
 
 def _class_ids(
     cells: Iterable[str], names: list[str], codes: tuple[str, ...], exact: bool, place: Callable[[str], str]
 ) -> dict[str, Any]:
-    found = label_ids(cells, names, exact)
-    found |= label_ids([cell for cell, index in found.items() if index is None], codes)
-    for cell in (cell for cell, index in found.items() if index is None):
-        raise InputError(
-            f"{place(cell)}: the label {cell[:60]!r} is not among the training labels ({listing(names)}). "
-            "Mend it, or add training rows that have it."
-        )
-    return found
+    ids = label_ids(cells, names, exact)
+    ids |= label_ids([cell for cell, index in ids.items() if index is None], codes)
+    for cell, index in ids.items():
+        if index is None:
+            raise InputError(
+                f"{place(cell)}: the label {cell[:60]!r} is not among the training labels ({listing(names)}). "
+                "Fix it, or add training rows that have it."
+            )
+    return ids
 
 
 def _names(counts: Counter[str], declared: list[str], exact: bool, column: str) -> list[str]:
-    if len(names := declared or class_names(counts, exact)) > MAX_CLASSES:
+    names = declared or class_names(counts, exact)
+    if len(names) > MAX_CLASSES:
         raise InputError(
             f"{column} has {len(names):,} classes, which is over the limit of {MAX_CLASSES:,}. "
             "Name another column with label=..., or give objective='regression' for scores."
@@ -132,23 +141,26 @@ def _describe(first: Table, columns: Columns, objective: str, names: list[str]) 
 
 
 def _absent_classes(splits: Mapping[str, Dataset], names: list[str]) -> list[str]:
-    sizes = {
-        name: np.bincount(labels_of(rows), minlength=len(names))
-        for name, rows in splits.items()
-        if "label" in rows.features
-    }
-    absent = {split: [names[index] for index in np.flatnonzero(counts == 0)] for split, counts in sizes.items()}
-    return [
-        Caveat(f"The {split} split has no row of {listing(found, 100)}.") for split, found in absent.items() if found
-    ]
+    notes = list[str]()
+    for split, rows in splits.items():
+        if "label" in rows.features:
+            sizes = np.bincount(labels_of(rows), minlength=len(names))
+            if absent := [names[index] for index in np.flatnonzero(sizes == 0)]:
+                notes.append(Caveat(f"The {split} split has no row of {listing(absent, 100)}."))
+    return notes
+
+
+_USUAL_REPEATS = 0.05  # Of the texts. Up to this share, two labels for one text are taken for noise.
 
 
 def _repeated_texts(rows: Mapping[str, list]) -> list[str]:
     "Some tools write a row for each of a text's labels."
     first = pd.DataFrame({role: cells[:50_000] for role, cells in rows.items()}).drop_duplicates().drop(columns="label")
     share = len(first[first.duplicated()].drop_duplicates()) / len(first.drop_duplicates())
-    note = f"{share:.0%} of the texts stand in several rows, with different labels. If all of those hold, this is a"
-    return [Caveat(f"{note} multi-label task: give objective='multilabel'.")] * (share > 0.05)
+    if share <= _USUAL_REPEATS:
+        return []
+    note = f"{share:.0%} of the texts are in several rows, with different labels. If all of those hold, this is a"
+    return [Caveat(f"{note} multi-label task: give objective='multilabel'.")]
 
 # %% ../../nbs/api/data/assembly.ipynb #baa64dfc
 LABEL_KINDS = ("classification", "regression")
@@ -162,12 +174,17 @@ def _number_labels(
     splits: dict[str, dict[str, list]], tables: Tables, label: str, raw: RawTask, kind: str | None, notes: list[str]
 ) -> tuple[str, list[str]]:
     "Put ids or scores in place of the label cells of `splits`. Gives the kind of task, and the names of its classes."
-    (trained, (first, *_)), exact = next(iter(tables.items())), raw.asked.exact_labels
-    if not (counts := Counter(splits[trained].get("label", ()))):
+    trained = next(iter(tables))
+    first = tables[trained][0]
+    exact = raw.asked.exact_labels
+    counts = Counter(splits[trained].get("label", ()))
+    if not counts:
         raise InputError(f"{first.source} has no labels. To label it with a trained model, use `qresearch predict`.")
-    declared, column = _declared(tables, label, raw.schema), f"{first.source}: {label!r}"
+    declared = _declared(tables, label, raw.schema)
+    column = f"{first.source}: {label!r}"
     if kind is None and not (declared or exact):
-        notes += other_objective(counts, kind := infer_objective(counts, column))
+        kind = infer_objective(counts, column)
+        notes += other_objective(counts, kind)
     if raw.asked.split_by or raw.asked.split_by_time:
         counts = Counter(cell for rows in splits.values() for cell in rows.get("label", ()))
     names = _names(counts, declared, exact, column) if kind != "regression" else []
@@ -178,14 +195,16 @@ def _number_labels(
             _class_ids(different, names, raw.schema.codes, exact, place) if names else parse_scores(different, place)
         )
         splits[split]["label"] = [values[cell] for cell in splits[split]["label"]]
-    if len(sizes := Counter(splits[trained]["label"])) < 2 and (trained == "train" or not declared):
+    sizes = Counter(splits[trained]["label"])
+    if len(sizes) < 2 and (trained == "train" or not declared):
         raise InputError(
             f"{first.source} has only one class: every {label!r} is {next(iter(counts))!r}. "
             "Add rows with another label, or name another column with label=...."
         )
     if names and not (exact or declared):
         notes += [*merged_spellings(chain(*cells.values())), *_repeated_texts(splits[trained])]
-    if names and (rare := [names[index] for index, count in sizes.items() if count == 1]):
+    rare = [names[index] for index, count in sizes.items() if names and count == 1]
+    if rare:
         notes.append(f"Only one row has each of the labels {listing(rare, 8)}; check them for typing errors.")
     return kind or "classification", names
 
@@ -193,13 +212,15 @@ def _number_labels(
 def assemble(raw: RawTask, kind: str | None = None) -> Task:
     "The labels are of the `kind` that is given, or else of the one that they look like."
     tables = {split: raw.tables[split] for split in sorted(raw.tables, key=lambda split: (split != "train", split))}
-    first, notes = next(iter(tables.values()))[0], raw.notes
-    columns, splits = choose_columns(first, raw.schema.columns), {}
+    first = next(iter(tables.values()))[0]
+    notes = raw.notes
+    columns = choose_columns(first, raw.schema.columns)
     assert columns.label is not None
     labels = _label_cells(tables, columns.label, raw, kind, notes)
-    for split, found in tables.items():
-        _check_unicode(found, columns)
-        splits[split] = _usable_rows(split, found, columns, labels.pop(split, []), notes)
+    splits = {}
+    for split, own in tables.items():
+        _check_unicode(own, columns)
+        splits[split] = _usable_rows(split, own, columns, labels.pop(split, []), notes)
     kind, names = _number_labels(splits, tables, columns.label, raw, kind, notes)
     objective = raw.schema.objective or kind
     notes += [_describe(first, columns, objective, names), *other_choices(first, raw.schema.columns, columns)]
@@ -212,7 +233,8 @@ def assemble(raw: RawTask, kind: str | None = None) -> Task:
             split: _as_split({role: column(rows, role) for role in rows.features}, names)
             for split, rows in parts.items()
         }
-    notes += _absent_classes(built, names) if names else []
+    if names:
+        notes += _absent_classes(built, names)
     used = {role: name for role, name in vars(columns).items() if name is not None}
     dropped = {split: count for split, count in lost.items() if count}
     task = Task(raw.name, objective, built, names, raw.source, used, reports=raw.reports, kept_apart=kept_apart)

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 # %% ../../nbs/api/data/catalog.ipynb #cd0d29e4
 @dataclass(frozen=True)
 class Hub:
-    "A data set on the Hugging Face Hub. `columns` is given where it differs from the local files'."
+    "A dataset on the Hugging Face Hub. `columns` is given where it differs from the local files'."
 
     path: str
     name: str | None = None

@@ -42,21 +42,10 @@ _TEXTS = [
     "body",
     "document",
 ]
-_LABELS = [
-    "label",
-    "labels",
-    "goldlabel",
-    "class",
-    "target",
-    "category",
-    "sentiment",
-    "intent",
-    "emotion",
-    "topic",
-    "score",
-    "rating",
-    "stars",
-]
+_LABEL_OR_LABELS = ["label", "labels"]
+_SURE_LABELS = [*_LABEL_OR_LABELS, "goldlabel"]
+_CLASS_LABELS = [*_SURE_LABELS, "class", "target", "category", "sentiment", "intent", "emotion", "topic"]
+_LABELS = [*_CLASS_LABELS, "score", "rating", "stars"]
 _OF_OTHER_KINDS = ("context", "answer", "prompt", "completion", "instruction", "output", "response")
 _USUAL = {*_TEXTS, *_LABELS, *_OF_OTHER_KINDS, *(name for pair in _PAIRS for name in pair)}
 _ROW_NUMBER = re.compile(r"(?i:|id|idx|index|no\.?|nr\.?|#|row|unnamed.*|.*[ _-]id)|.*[a-z]I[Dd]")
@@ -108,7 +97,8 @@ def is_header_line(line: str, wanted: Columns) -> bool:
 # %% ../../nbs/api/data/columns.ipynb #e4497cf8
 def has_label_column(table: Table) -> bool:
     "Instruction data often has a `category` or a `score` beside its texts, so only the plainest names count."
-    return bool(set(table.annotated) - table.nested) or any(column_key(name) in _LABELS[:4] for name in table.names)
+    plainest = {*_SURE_LABELS, "class"}
+    return bool(set(table.annotated) - table.nested) or any(column_key(name) in plainest for name in table.names)
 
 
 def _sample(table: Table, name: str) -> list[str]:
@@ -133,18 +123,20 @@ def _only(candidates: list[str], parameter: str, table: Table) -> str:
     if len(candidates) == 1:
         return candidates[0]
     pair = " (and text_pair=... for pairs)" if parameter == "text" else ""
-    found = f"it could be any of {listing(candidates)}" if candidates else f"the columns are {listing(table.names)}"
+    choices = f"it could be any of {listing(candidates)}" if candidates else f"the columns are {listing(table.names)}"
     raise InputError(
-        f"{table.source}: cannot tell which column is the {parameter}; {found}. Name it with {parameter}=...{pair}, or "
-        "another kind of task with objective=...."
+        f"{table.source}: cannot tell which column is the {parameter}; {choices}. Name it with {parameter}=...{pair}, "
+        "or another kind of task with objective=...."
     )
 
 # %% ../../nbs/api/data/columns.ipynb #ea2a9df4
 def _free(table: Table, *taken: str | None) -> list[str]:
+    "The columns that could still be chosen."
     return [name for name in table.names if name not in {*taken, *table.nested} and not _ROW_NUMBER.fullmatch(name)]
 
 
 def _named(names: list[str], usual: list[str]) -> list[str]:
+    "Those of `names` that are `usual`. The first usual name beats all the others."
     exact = [name for name in names if column_key(name) == usual[0]]
     return exact or [name for name in names if column_key(name) in usual]
 
@@ -160,17 +152,17 @@ def _same_classes(table: Table, first: str, second: str) -> bool:
 
 
 def _label_ids(table: Table, *taken: str | None) -> list[str]:
-    ids = [name for name in table.names if re.sub("(id|idx|index)$", "", column_key(name)) in _LABELS[:10]]
+    ids = [name for name in table.names if re.sub("(id|idx|index)$", "", column_key(name)) in _CLASS_LABELS]
     return [name for name in ids if _ROW_NUMBER.fullmatch(name) and name not in {*taken, *table.nested}]
 
 
 def _usual_labels(table: Table, *taken: str | None) -> list[str]:
     "The columns that an annotation tool or their names single out."
     if annotated := [name for name in table.annotated if name not in taken]:
-        return _named(annotated, _LABELS[:1]) or annotated
-    lists = [name for name in table.names if name in table.nested and column_key(name) in _LABELS[:2]]
+        return _named(annotated, ["label"]) or annotated
+    lists = [name for name in table.names if name in table.nested and column_key(name) in _LABEL_OR_LABELS]
     free = _free(table, *taken)
-    return _named(free, _LABELS[:1]) or lists or _named(free, _LABELS)
+    return _named(free, ["label"]) or lists or _named(free, _LABELS)
 
 
 def _likely_labels(table: Table, *taken: str | None) -> list[str]:
@@ -192,8 +184,9 @@ def choose_columns(table: Table, given: Columns, labelled: bool = True) -> Colum
     if text is None and pair is None:
         pairs = ([_named(_free(table, label), [name]) for name in names] for names in _PAIRS)
         text, pair = next(((first[0], second[0]) for first, second in pairs if first and second), (None, None))
-    if label is None and labelled and (usual := _usual_labels(table, text, pair)):
-        label = _only(usual, "label", table)
+    if label is None and labelled:
+        usual = _usual_labels(table, text, pair)
+        label = _only(usual, "label", table) if usual else None
     if text is None:
         free = _free(table, pair, label)
         wordy = [name for name in free if _looks_like_text(_sample(table, name))]
@@ -255,13 +248,14 @@ def is_only_a_key(table: Table, name: str, given: Columns) -> bool:
 def other_choices(table: Table, given: Columns, chosen: Columns) -> list[str]:
     "Notes on the columns that would have fitted as well as those that we chose."
     free, notes = _free(table, *chosen.names()), list[str]()
-    if chosen.label and not given.label and not table.annotated and column_key(chosen.label) not in _LABELS[:3]:
-        rivals = _label_like(table, free + _label_ids(table, chosen.label))
-        rivals = [name for name in rivals if not _same_classes(table, chosen.label, name)]
-        rivals += [name for name in table.names if column_key(name) in PLURALS and name not in (*rivals, chosen.label)]
-        if rivals:
-            note = f"{chosen.label!r} was taken for the label, and {listing(rivals, 8)} could be it too."
+    if chosen.label and not given.label and not table.annotated and column_key(chosen.label) not in _SURE_LABELS:
+        others = _label_like(table, free + _label_ids(table, chosen.label))
+        others = [name for name in others if not _same_classes(table, chosen.label, name)]
+        others += [name for name in table.names if column_key(name) in PLURALS and name not in (*others, chosen.label)]
+        if others:
+            note = f"{chosen.label!r} was taken for the label, and {listing(others, 8)} could be it too."
             notes.append(Caveat(f"{note} label=... chooses."))
-    if not given.text and (rivals := [name for name in free if _looks_like_text(_sample(table, name))]):
-        notes.append(f"There is text in {listing(rivals, 8)} too. To use it, name it with text=... or text_pair=....")
+    texts = [] if given.text else [name for name in free if _looks_like_text(_sample(table, name))]
+    if texts:
+        notes.append(f"There is text in {listing(texts, 8)} too. To use it, name it with text=... or text_pair=....")
     return notes

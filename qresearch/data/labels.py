@@ -24,7 +24,8 @@ def label_key(label: str) -> str:
     "What all the spellings of a class have in common."
     key = _spelling(label)
     key = key[:-1] if re.fullmatch(r"[^.]*\w\.", key) else key
-    return whole[1] if (whole := re.fullmatch(r"\+?(-?\d+)(?:[.,]0{1,2}|\.0+)?", key)) else key
+    whole = re.fullmatch(r"\+?(-?\d+)(?:[.,]0{1,2}|\.0+)?", key)
+    return whole[1] if whole else key
 
 # %% ../../nbs/api/data/labels.ipynb #af6d354a
 MAX_CLASSES = 10_000
@@ -59,9 +60,11 @@ def merged_spellings(cells: Iterable[str]) -> list[str]:
     spellings = defaultdict(set)
     for cell in cells:
         spellings[label_key(cell)].add(tidy(cell))
-    merged = [" = ".join(map(repr, sorted(found)[:6])) for _, found in sorted(spellings.items()) if len(found) > 1]
+    merged = [" = ".join(map(repr, sorted(own)[:6])) for _, own in sorted(spellings.items()) if len(own) > 1]
+    if not merged:
+        return []
     listed = "; ".join(merged[:20]) + (f"; and {len(merged) - 20:,} more" if len(merged) > 20 else "")
-    return [Caveat(f"These labels were merged: {listed}. exact_labels=True keeps them apart.")] * bool(merged)
+    return [Caveat(f"These labels were merged: {listed}. exact_labels=True keeps them apart.")]
 
 # %% ../../nbs/api/data/labels.ipynb #693c25d3
 _STYLES = {
@@ -81,9 +84,10 @@ def parse_scores(cells: Iterable[str], place: Callable[[str], str]) -> dict[str,
         cell = misfits[mark][0]
         raise InputError(
             f"{place(cell)}: the label {cell[:60]!r} is not a number with the decimal mark {mark!r}, as scores must "
-            "be. Mend or empty it, or give objective='classification'."
+            "be. Fix or empty it, or give objective='classification'."
         )
-    if not misfits[","] and not misfits["."] and (unclear := [cell for cell in spellings if "," in cell]):
+    unclear = [cell for cell in spellings if "," in cell]
+    if unclear and not misfits[","] and not misfits["."]:
         raise InputError(
             f"{place(unclear[0])}: the comma in {unclear[0]!r} could mark decimals or thousands. "
             "Write decimals with a point, and no thousands mark."
@@ -125,7 +129,8 @@ def infer_objective(counts: Counter[str], column: str) -> str:
 def other_objective(labels: Iterable[str], kind: str) -> list[str]:
     "A note, if the labels are a few numbers, which the other `kind` of task could take as well."
     keys = set(map(label_key, labels))
-    if not (1 + (kind == "classification") < len(keys) <= _MOST_NUMBERED_CLASSES and all(map(is_number, keys))):
+    fewest = 3 if kind == "classification" else 2  # Two whole numbers are plainly classes.
+    if not (fewest <= len(keys) <= _MOST_NUMBERED_CLASSES and all(map(is_number, keys))):
         return []
     if kind == "classification":
         return ["The labels are whole numbers, and were taken for classes. For scores, give objective='regression'."]

@@ -47,6 +47,7 @@ def find_local(named: NamedTask, data: str | None) -> tuple[Path, dict[str, list
 
 
 def advice_for(named: NamedTask) -> str:
+    "How to provide its files."
     usual = f"Put its files in {named.folders[0]}/ under a folder, and name that with data=... or QRESEARCH_DATA."
     return named.advice or usual
 
@@ -58,7 +59,8 @@ def locate_tasks(data: str | None = None) -> dict[str, str]:
         if named is SAMPLE or not isinstance(named, NamedTask):
             places[name] = "the qresearch package" if named is SAMPLE else "qr.register_task"
         elif local := find_local(named, data):
-            places[name] = f"{local[0]} ({', '.join(local[1])}{'; a subset' if is_subset(named, local[1]) else ''})"
+            folder, parts = local
+            places[name] = f"{folder} ({', '.join(parts)}{'; a subset' if is_subset(named, parts) else ''})"
         else:
             places[name] = f"the Hugging Face Hub: {named.hub}" if named.hub else f"not found. {advice_for(named)}"
     return places
@@ -87,7 +89,7 @@ def hub_dataset(task: str) -> Hub:
     )
 
 # %% ../../nbs/api/data/lookup.ipynb #d66c9588
-_SMALL_FILE_BYTES = 2_000_000  # As CSV, that is read in about a tenth of a second.
+_SMALL_FILE_BYTES = 500_000  # Even as a workbook, that is read in under a second.
 
 
 def _check_file(file: File, asked: DataParameters) -> None:

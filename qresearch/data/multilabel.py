@@ -21,13 +21,14 @@ class SeveralLabels(InputError):
     "Rows that were read for one label each have several."
 
 
-def _refusal(place: str, how: str, otherwise: str = "") -> InputError:
+def _several_labels(place: str, how: str, otherwise: str = "") -> InputError:
     return SeveralLabels(
         f"{place} has several labels ({how}). Give objective='multilabel', or keep one label for each row{otherwise}."
     )
 
 # %% ../../nbs/api/data/multilabel.ipynb #822ae83b
-_YES, _NO = {"1", "1.0", "true", "yes", "y", "x"}, {"0", "0.0", "false", "no", "n", ""}
+_YES = {"1", "1.0", "true", "yes", "y", "x"}
+_NO = {"0", "0.0", "false", "no", "n", ""}
 
 
 def listed_labels(values: list[Any]) -> list[Any]:
@@ -35,13 +36,14 @@ def listed_labels(values: list[Any]) -> list[Any]:
     lists = [value for value in values if isinstance(value, list)]
     one_hot = len(set(map(len, lists))) == 1 and len(lists[0]) > 1
     one_hot = one_hot and all(cell_text(item) in ("0", "1", "true", "false") for value in lists for item in value)
-    found = []
+    labels = []
     for value in values:
-        value = dict(enumerate(value)) if one_hot and isinstance(value, list) else value
+        if one_hot and isinstance(value, list):
+            value = dict(enumerate(value))
         if isinstance(value, dict) and all(cell_text(flag) in _YES | _NO for flag in value.values()):
             value = [name for name, flag in value.items() if cell_text(flag) in _YES]
-        found.append(value.get("choices", [value]) if isinstance(value, dict) else value)
-    return found
+        labels.append(value.get("choices", [value]) if isinstance(value, dict) else value)
+    return labels
 
 
 def single_labels(table: Table, name: str, as_typed: bool = False) -> list[str]:
@@ -57,8 +59,9 @@ def single_labels(table: Table, name: str, as_typed: bool = False) -> list[str]:
                     f"{table.place(cells.index(cell))}: {name!r} holds lists or objects, such as spans of the text, "
                     f"and not a label: {cell[:80]}. Name another column with label=..., or give objective='tagging'."
                 )
-            if len(value := list(dict.fromkeys(map(cell_text, value)))) > 1:
-                raise _refusal(table.place(cells.index(cell)), f"{name!r} holds lists, such as {cell[:80]}")
+            value = list(dict.fromkeys(map(cell_text, value)))
+            if len(value) > 1:
+                raise _several_labels(table.place(cells.index(cell)), f"{name!r} holds lists, such as {cell[:80]}")
             labels[cell] = "".join(value)
     return [labels.get(cell, cell) for cell in cells] if labels else cells
 
@@ -80,8 +83,8 @@ def _joined_by(separator: str, keys: dict[str, str], plural: bool) -> list[str]:
     joined = {cell: parts for cell, parts in split.items() if len(parts) > 1}
     alone = {parts[0] for parts in split.values() if len(parts) == 1}
     if separator in _WITHIN_NAMES:
-        found = [cell for cell, parts in joined.items() if alone.issuperset(parts) and len(set(parts)) > 1]
-        return found if len(found) > len(joined) / 2 else []
+        shown = [cell for cell, parts in joined.items() if alone.issuperset(parts) and len(set(parts)) > 1]
+        return shown if len(shown) > len(joined) / 2 else []
     if separator == "," and _are_decimals(list(joined.values())):
         return []
     uses, positions = Counter[str](), defaultdict(set)
@@ -94,13 +97,13 @@ def _joined_by(separator: str, keys: dict[str, str], plural: bool) -> list[str]:
         return [cell for cell, parts in joined.items() if numbers or any(uses[part] > 1 for part in parts)]
     if separator == "#":
         return [cell for cell, parts in joined.items() if alone.intersection(parts) or len(positions[parts[-1]]) > 1]
-    found = [
+    shown = [
         cell
         for cell, parts in joined.items()
         if min(map(uses.__getitem__, parts)) > 1 and len(positions[parts[-1]]) > 1
     ]
-    convincing = not numbers or len(found) > 0.9 * len(joined) or any(len(joined[cell]) > 2 for cell in found)
-    return found if convincing else []
+    convincing = not numbers or len(shown) > 0.9 * len(joined) or any(len(joined[cell]) > 2 for cell in shown)
+    return shown if convincing else []
 
 
 def joining(cells: Iterable[str], plural: bool = False) -> tuple[str, str] | None:
@@ -111,7 +114,8 @@ def joining(cells: Iterable[str], plural: bool = False) -> tuple[str, str] | Non
 
 
 def joined_example(cells: Iterable[str], plural: bool = False) -> str | None:
-    return found[1] if (found := joining(cells, plural)) else None
+    _, example = joining(cells, plural) or (None, None)
+    return example
 
 # %% ../../nbs/api/data/multilabel.ipynb #92438b10
 PLURALS = ("labels", "labelids", "tags", "classes", "categories", "cats", "topics", "intents", "emotions", "genres")
@@ -122,9 +126,10 @@ def check_joined(table: Table, name: str, cells: list[str], notes: list[str]) ->
     scored = re.search("score|rating|stars|similarity", column_key(name))
     different = [cell for cell in dict.fromkeys(cells) if not (scored and re.fullmatch(r"[-+\d., ]*", cell))]
     if example := joined_example(different, column_key(name) in PLURALS):
-        numbers = ", or give objective='regression' if these are decimals" * bool(re.fullmatch(r"\d+,\d+", example))
-        otherwise = numbers or ", or give exact_labels=True if each cell is the name of one class"
-        raise _refusal(table.place(cells.index(example)), f"{name!r} is {example[:80]!r}", otherwise)
+        otherwise = ", or give exact_labels=True if each cell is the name of one class"
+        if re.fullmatch(r"\d+,\d+", example):
+            otherwise = ", or give objective='regression' if these are decimals"
+        raise _several_labels(table.place(cells.index(example)), f"{name!r} is {example[:80]!r}", otherwise)
     words = {cell: list(map(name_key, re.split("[,;|]", cell))) for cell in different if any(map(str.isalpha, cell))}
     alone = {parts[0] for parts in words.values() if len(parts) == 1}
     if doubtful := [cell for cell, parts in words.items() if len(parts) > 1 and alone.intersection(parts)]:
@@ -146,7 +151,7 @@ def column_groups(table: Table, names: list[str]) -> tuple[list[str], list[str]]
     keys = {name: {name_key(cell) for cell in set(table.spelt(name))} for name in names if names.count(name) == 1}
     flags = [name for name, cells in keys.items() if cells & _YES and all(map(is_mark, cells - _YES - _NO))]
     numbered = [name for name in keys if re.fullmatch(r"(label|tag|class|category|topic)\d+", column_key(name))]
-    return flags * (len(flags) > 1), numbered * (len(numbered) > 1)
+    return flags if len(flags) > 1 else [], numbered if len(numbered) > 1 else []
 
 
 def _is_filled(cell: str) -> bool:
@@ -158,6 +163,6 @@ def check_columns(table: Table, names: list[str]) -> None:
     for group, is_label in zip(column_groups(table, names), (is_yes, _is_filled), strict=True):
         for row, cells in enumerate(zip(*map(table.spelt, group), strict=True)):
             if sum(map(is_label, cells)) > 1:
-                raise _refusal(
+                raise _several_labels(
                     table.place(row), f"in the columns {listing(group, 8)}", ", or name one column with label=..."
                 )

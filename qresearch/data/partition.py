@@ -13,7 +13,7 @@ import pandas as pd
 
 from ..config.errors import InputError
 from .columns import Columns, is_only_a_key
-from .copies import hashed
+from .duplicates import hashed
 from .formats.table import Table, name_key
 from .splits import hold_out
 
@@ -59,12 +59,14 @@ def split_by_value(tables: list[Table], name: str, given: Columns) -> dict[str, 
             "Fill it in, or remove the row."
         )
     groups = hashed(cells.map({cell: name_key(cell) for cell in cells.unique()}))
-    if (count := len(np.unique(groups))) < len(SPLITS):
+    count = len(np.unique(groups))
+    if count < len(SPLITS):
         raise InputError(
             f"{_place(tables, 0)}: {name!r} is {cells[0][:60]!r}, and the rows have only {count} of the 3 "
             "different values that train, dev and test need. Name another column with split_by=...."
         )
-    strata, labels = np.zeros(len(groups), int), _label_cells(tables, given)
+    strata = np.zeros(len(groups), int)
+    labels = _label_cells(tables, given)
     if labels is not None:
         values = pd.DataFrame({"group": groups, "label": labels}).drop_duplicates()
         if values.group.is_unique and values.label.value_counts().median() >= len(SPLITS):

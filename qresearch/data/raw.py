@@ -33,9 +33,8 @@ from .task import Task, listed_classes
 # %% ../../nbs/api/data/raw.ipynb #f64fccbd
 def sealed(split: Dataset) -> Dataset:
     "`split`, with a fingerprint of its content alone. It is read in parts, so it may be larger than memory."
-    content = hashlib.sha256(
-        "\n".join(name for found in split.features.values() for name in listed_classes(found)).encode()
-    )
+    classes = [name for feature in split.features.values() for name in listed_classes(feature)]
+    content = hashlib.sha256("\n".join(classes).encode())
     for part in split.with_format("arrow").iter(10_000):
         content.update(digest(part.to_pydict(), 64).encode())
     split._fingerprint = content.hexdigest()[:16]
@@ -45,7 +44,7 @@ def sealed(split: Dataset) -> Dataset:
 @dataclass(frozen=True)
 class RawTask:
     """`parts` has each split's files, DataFrames or `datasets` objects, and `layout` reads a file where a benchmark
-    has one of its own. `asked` is how the user wants them read, and `found` what was noted in finding them.
+    has one of its own. `asked` is how the user wants them read, and `earlier_notes` are from finding them.
     `reports` names the splits to score on, where a benchmark fixes them, and `joined` the texts that were made of
     several columns."""
 
@@ -55,7 +54,7 @@ class RawTask:
     schema: Schema = Schema()
     layout: Callable[[Path], Table] | None = None
     asked: DataParameters = DataParameters()
-    found: tuple[str, ...] = ()
+    earlier_notes: tuple[str, ...] = ()
     reports: tuple[str, ...] = ()
     joined: tuple[str, ...] = ()
 
@@ -69,7 +68,7 @@ class RawTask:
 
     def encodings(self) -> list[str]:
         "Notes on the encodings of its text files, for an objective that reads them itself."
-        paths = (part for found in self.parts.values() for part in found if isinstance(part, Path) and part.is_file())
+        paths = (part for own in self.parts.values() for part in own if isinstance(part, Path) and part.is_file())
         texts = (path for path in paths if ending(path) not in (".parquet", ".zip", *WORKBOOK_ENDINGS))
         return [note for path in texts for note in self.file(path).notes()]
 
@@ -87,13 +86,18 @@ class RawTask:
 
     @cached_property
     def tables(self) -> dict[str, list[Table]]:
-        return {split: [self._table(split, part) for part in found] for split, found in self.parts.items()}
+        return {split: [self._table(split, part) for part in own] for split, own in self.parts.items()}
+
+    @property
+    def _tables_so_far(self) -> dict[str, list[Table]]:
+        "`tables`, if an objective has asked for them."
+        return vars(self).get("tables", {})
 
     @property
     def notes(self) -> list[str]:
         "With what the readers said of the tables, if those were read."
-        tables = (table for found in vars(self).get("tables", {}).values() for table in found)
-        return [*self.found, *(note for table in tables for note in table.notes)]
+        tables = (table for own in self._tables_so_far.values() for table in own)
+        return [*self.earlier_notes, *(note for table in tables for note in table.notes)]
 
     def frames(self) -> dict[str, pd.DataFrame]:
         "Each split's cells. The columns that the user named are called `text`, `text_pair` and `label`."
@@ -103,7 +107,7 @@ class RawTask:
             named = {table.find(name): role for role, name in roles.items()}
             return table.frame().drop(columns=set(roles) - set(named), errors="ignore").rename(columns=named)
 
-        return {split: pd.concat(map(frame, found), ignore_index=True) for split, found in self.tables.items()}
+        return {split: pd.concat(map(frame, own), ignore_index=True) for split, own in self.tables.items()}
 
     def task(self, splits: dict[str, Any], labels: Iterable[str] = (), notes: Iterable[str] = (), **more: Any) -> Task:
         "Of a `Dataset` or a DataFrame for each split; a lone `train` is split. `more` are other fields of `Task`."
@@ -119,9 +123,7 @@ class RawTask:
             splits = split_three_ways(splits["train"], grouping, self.source, notes)
             more["kept_apart"] = grouping != "order"
         ordered: Result = {name: sealed(splits[name]) for name in ("train", "dev", "test") if name in splits}
-        left_out = {
-            split: sum(table.left_out for table in found) for split, found in vars(self).get("tables", {}).items()
-        }
+        left_out = {split: sum(table.left_out for table in own) for split, own in self._tables_so_far.items()}
         more.setdefault("dropped", {split: count for split, count in left_out.items() if count})
         more.setdefault("columns", {role: name for role, name in vars(self.schema.columns).items() if name})
         task = Task(self.name, str(self.schema.objective), ordered, list(labels), self.source, **more)
@@ -131,7 +133,7 @@ class RawTask:
 def _with_tables(raw: RawTask, tables: dict[str, list[Table]], *notes: str) -> RawTask:
     "`tables` in place of the parts of `raw`, which were read."
     parts = {split: [replace(table, notes=[]) for table in own] for split, own in tables.items()}
-    return replace(raw, parts=parts, found=(*raw.notes, *notes))
+    return replace(raw, parts=parts, earlier_notes=(*raw.notes, *notes))
 
 
 def _with_joined_texts(raw: RawTask) -> RawTask:

@@ -32,7 +32,8 @@ def make_split(texts: list[str], pairs: list[str] | None, labels: list | None, n
         "text_pair": Value("string"),
         "label": ClassLabel(names=names) if names else Value("float64"),
     }
-    kinds |= {"label": List(kinds["label"])} if labels and isinstance(labels[0], list) else {}
+    if labels and isinstance(labels[0], list):
+        kinds["label"] = List(kinds["label"])
     columns = {name: cells for name, cells in zip(kinds, (texts, pairs, labels), strict=True) if cells is not None}
     features = Features({name: kinds[name] for name in columns})
     table = pa.Table.from_pydict(columns, schema=features.arrow_schema)
@@ -101,21 +102,22 @@ def listed_classes(feature: Any) -> list[str]:
 
 def labels_of(split: Dataset) -> np.ndarray:
     "Lists of labels become rows of zeros and ones."
-    if not (names := listed_classes(split.features["label"])):
+    names = listed_classes(split.features["label"])
+    if not names:
         return np.array(column(split, "label"))
-    found = np.zeros((len(split), len(names)), np.float32)
+    flags = np.zeros((len(split), len(names)), np.float32)
     for row, ids in enumerate(column(split, "label")):
-        found[row, ids] = 1
-    return found
+        flags[row, ids] = 1
+    return flags
 
 # %% ../../nbs/api/data/task.ipynb #c4797f14
 @dataclass(frozen=True)
 class Task:
-    """`metrics` starts with the headline one. `reports` names the splits to report on, where a benchmark fixes them.
+    """`metrics` starts with the main one. `reports` names the splits to report on, where a benchmark fixes them.
     `origin` has the parameters that load it again, unless its rows were given in memory. `caveats` are the `notes` that
     bear on the score. A knowledge graph has the names of its entities and relations in `graph`, and in `worked_on` the
-    queries that a run uses in place of the splits. `corpus` has the `id` and `text` of the documents that the reported
-    queries search. `kept_apart` says that we made the splits, so that no row has a copy in another."""
+    queries that a run uses in place of the splits. `corpus` has the `id` and `text` of the documents that the test
+    queries search. `kept_apart` says that we made the splits, so that no row has a duplicate in another."""
 
     name: str
     objective: str
@@ -150,7 +152,7 @@ class Task:
 
     @property
     def reported(self) -> list[str]:
-        "The names of the splits to score on, the headline one first."
+        "The names of the splits that serve as test sets, the main one first."
         labelled = self.labelled
         if any(name in labelled for name in self.reports):
             return [name for name in self.reports if name in labelled]

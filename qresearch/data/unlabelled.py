@@ -35,7 +35,7 @@ def read_unlabelled(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> tuple[list[Row], int]:
-    "The rows of a table, or the lines of a text file; and how many more were empty or stand in `held_out`."
+    "The rows of a table, or the lines of a text file; and how many more were empty or are in `held_out`."
     path = Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"unlabelled must be a file of texts, and there is no {file}. Check the path.")
@@ -56,9 +56,8 @@ def read_unlabelled(
     leaks = np.isin(same_text([joined(row) for row in rows]), taken)
     kept = [row for row, leak in zip(rows, leaks, strict=True) if not leak and any(map(str.strip, row))]
     if not kept:
-        raise InputError(
-            f"{file} has no text{' besides the validation and test rows' * bool(leaks.any())}. Name another file."
-        )
+        besides = " besides the validation and test sets" if leaks.any() else ""
+        raise InputError(f"{file} has no text{besides}. Name another file.")
     return kept, len(rows) - len(kept)
 
 # %% ../../nbs/api/data/unlabelled.ipynb #35f15737
@@ -88,7 +87,8 @@ def _altered_pair(
 ) -> list[list[str]]:
     "Two texts that are altered apart seldom still match, so a word that goes from one mostly goes from both."
     sides = row[::-1] if chance.random() < 0.25 else row
-    if (edit := chance.random()) < 0.15:
+    edit = chance.random()
+    if edit < 0.15:
         return [_altered(*each, vocabulary, chance) for each in zip(sides, other, strict=True)]
     fates = {word: chance.random() for side in sides for word in side}
     new = {word: [chance.choice(vocabulary)] if fate < 0.1 else [] for word, fate in fates.items() if fate < 0.15}
@@ -96,16 +96,20 @@ def _altered_pair(
     return [[word for word in side if chance.random() > 0.15 * edit] or side for side in sides]
 
 
-def augmented(rows: list[Row], copies: int, seed: int, by_kind: bool = True) -> list[Row]:
-    "`copies` altered copies of each of `rows`. The first edition of the defaults treated all kinds of row alike."
-    unspaced = by_kind and is_unspaced([text for row in rows[:1000] for text in row])
-    chance, split = random.Random(seed), [[words_of(text, unspaced) for text in row] for row in rows]
-    vocabulary, found = sorted({word for row in split for words in row for word in words}), []
-    for row in split * copies:
-        other = chance.choice(split)
-        if by_kind and len(row) == 2:
-            sides = _altered_pair(row, other, vocabulary, chance)
-        else:
-            sides = [_altered(*each, vocabulary, chance) for each in zip(row, other, strict=True)]
-        found.append(tuple(("" if unspaced else " ").join(words) for words in sides))
-    return found
+def augmented(rows: list[Row], copies: int, seed: int) -> list[Row]:
+    "`copies` augmented copies of each of `rows`."
+    chance = random.Random(seed)
+    unspaced = is_unspaced([text for row in rows[:1000] for text in row])
+    space = "" if unspaced else " "
+    split = [[words_of(text, unspaced) for text in row] for row in rows]
+    vocabulary = sorted({word for row in split for words in row for word in words})
+    altered = []
+    for _ in range(copies):
+        for row in split:
+            other = chance.choice(split)
+            if len(row) == 2:
+                sides = _altered_pair(row, other, vocabulary, chance)
+            else:
+                sides = [_altered(*each, vocabulary, chance) for each in zip(row, other, strict=True)]
+            altered.append(tuple(space.join(words) for words in sides))
+    return altered

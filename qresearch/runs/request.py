@@ -11,9 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from ..backends.table import QUANTIZERS
 from ..config.parameters import DATA_PARAMETERS, Config
 from ..config.settings import find_settings, given_values
 from ..config.values import is_named
+from ..data.lookup import check_task
 
 # %% ../../nbs/api/runs/request.ipynb #d6ff6d65
 if TYPE_CHECKING:
@@ -53,7 +55,14 @@ class Request:
 def checked_values(task: Any, parameters: dict[str, Any]) -> dict[str, Any]:
     "The values that a call gives, after the checks that take no time."
     named = {"task": task} if is_named(task) and task is not None else {}
-    return given_values(**parameters, **named)
+    values = given_values(**parameters, **named)
+    config = Config(**values)
+    for name in config.quantize:
+        if name != "auto":
+            QUANTIZERS[name]  # Raises for an unknown name.
+    if is_named(task):
+        check_task(config)
+    return values
 
 
 def make_request(task: Any, parameters: dict[str, Any]) -> Request:

@@ -24,8 +24,8 @@ def is_litter(path: Path) -> bool:
 
 
 def _files(folder: Path) -> list[Path]:
-    found = (path for path in sorted(folder.iterdir()) if not is_litter(path))
-    return [file for path in found for file in (_files(path) if path.is_dir() else [path])]
+    entries = (path for path in sorted(folder.iterdir()) if not is_litter(path))
+    return [file for path in entries for file in (_files(path) if path.is_dir() else [path])]
 
 
 def _is_text(path: Path) -> bool:
@@ -35,26 +35,27 @@ def _is_text(path: Path) -> bool:
 
 def class_files(folder: Path) -> dict[str, list[Path]]:
     "The files in each subfolder that holds mostly texts."
-    found = {path.name: _files(path) for path in sorted(folder.iterdir()) if path.is_dir() and not is_litter(path)}
-    return {name: files for name, files in found.items() if sum(map(_is_text, files)) > len(files) / 2}
+    classes = {path.name: _files(path) for path in sorted(folder.iterdir()) if path.is_dir() and not is_litter(path)}
+    return {name: files for name, files in classes.items() if sum(map(_is_text, files)) > len(files) / 2}
 
 
 def read_class_folders(folder: Path, encoding: str | None = None) -> Table:
-    classes = class_files(folder)
+    class_of = {path: name for name, files in class_files(folder).items() for path in files if _is_text(path)}
     texts, labels, codecs = [], [], Counter[str]()
-    for name, path in ((name, path) for name, files in classes.items() for path in files if _is_text(path)):
+    for path, name in class_of.items():
         file = File.at(path, encoding)
         if any(length > MAX_FIELD for length in accumulate(map(len, file.chunks(MAX_FIELD)))):
             raise InputError(f"{path} is over the limit of {MAX_FIELD:,} characters for one text. Shorten it.")
         texts.append(file.text().rstrip("\n"))
         labels.append("" if name.lower() in _UNLABELLED else name)
-        codecs.update([file.codec] if file.notes() else [])
+        if file.notes():
+            codecs[file.codec] += 1
     notes = list[str]()
     if codecs:
         counted = ", ".join(f"{count:,} as {codec}" for codec, count in codecs.most_common())
         notes.append(Caveat(f"{folder}: of the files that are not UTF-8, {counted} were read. encoding=... names one."))
-    read = {path for files in classes.values() for path in files if _is_text(path)}
-    if others := [path.relative_to(folder) for path in _files(folder) if path not in read and path.parent != folder]:
+    others = [path.relative_to(folder) for path in _files(folder) if path not in class_of and path.parent != folder]
+    if others:
         notes.append(
             Caveat(f"{folder}: {len(others):,} files are not plain text, and were not read: {listing(others, 3)}.")
         )

@@ -25,10 +25,10 @@ DOCCANO = "doccano"
 
 
 def doccano_table(table: Table) -> Table | None:
-    "`None` if `table` is no export of doccano's."
+    "`None` if `table` is not an export of doccano's."
     if "annotations" in table.nested and table.matches("annotation_approver") and not table.matches("label"):
         lists = table.cells("annotations") or ()
-        labels = [[each if "start_offset" in each else each.get("label") for each in found] for found in lists]
+        labels = [[each if "start_offset" in each else each.get("label") for each in own] for own in lists]
         return replace(table.with_column("label", labels).without_columns("annotations"), tool=DOCCANO)
     label = table.first_of("cats", "label", "entities") if {"id", "Comments"} <= set(table.names) else None
     if label is None or not table.first_of("text", "data"):
@@ -50,7 +50,8 @@ def is_archive(file: File) -> bool:
 def archive_files(file: File) -> list[File]:
     with file.open() as raw:
         try:
-            parts = (archive := zipfile.ZipFile(raw)).infolist()
+            archive = zipfile.ZipFile(raw)
+            parts = archive.infolist()
             check_unpacked(file.source, file.size, sum(part.file_size for part in parts))
             names = [
                 part.filename for part in parts if not part.is_dir() and PurePosixPath(part.filename).name[0] != "."
@@ -62,7 +63,8 @@ def archive_files(file: File) -> list[File]:
 
 def _examples(table: Table) -> list[tuple[str, str]]:
     "Each row's id and text, if it has them."
-    if not (table.matches("id") and (text := table.first_of("text", "data"))):
+    text = table.first_of("text", "data")
+    if not (text and table.matches("id")):
         return []
     return list(zip(table.spelt("id"), table.spelt(text), strict=True))
 

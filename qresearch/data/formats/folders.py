@@ -7,7 +7,7 @@ __all__ = ['is_partial', 'splits_named', 'named_parts', 'find_splits']
 
 # %% ../../../nbs/api/data/formats/folders.ipynb #4936ff16
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,26 +34,31 @@ def is_partial(path: Path) -> bool:
 
 def splits_named(names: Iterable[str], source: str) -> dict[str, list[str]]:
     "Those of `names` that stand for each split."
-    found, evaluations = dict[str, list[str]](), []
+    by_split, evaluations = dict[str, list[str]](), []
     for name in names:
         words = _words(name)
-        if len(splits := {_SPLITS[word] for word in words if word in _SPLITS}) > 1:
+        splits = {_SPLITS[word] for word in words if word in _SPLITS}
+        if len(splits) > 1:
             raise InputError(f"{source}: the name of {name} fits the splits {listing(sorted(splits))}. Rename it.")
         if splits:
-            found.setdefault(min(splits) + "_mismatched" * ("mismatched" in words), []).append(name)
+            (split,) = splits
+            by_split.setdefault(f"{split}_mismatched" if "mismatched" in words else split, []).append(name)
         elif words & _STAND_INS:
             evaluations.append(name)
-    return found | ({"dev": evaluations} if evaluations and found and "dev" not in found else {})
+    if evaluations and by_split:
+        by_split.setdefault("dev", evaluations)
+    return by_split
 
 # %% ../../../nbs/api/data/formats/folders.ipynb #86babc60
-def _unused(source: str, names: Iterable[str], notes: list[str]) -> None:
-    if names := list(names):
+def _unused(source: str, names: Collection[str], notes: list[str]) -> None:
+    if names:
         notes.append(Caveat(f"{source}: only train, dev and test are used, and not {listing(names, 8)}."))
 
 
 def named_parts(source: str, named: Mapping[Any, Any], notes: list[str]) -> dict[str, list[Any]]:
     "The rows of each split, from a mapping of any spellings of their names."
-    rows, parts = {str(name): found for name, found in named.items()}, {}
+    rows = {str(name): own for name, own in named.items()}
+    parts = {}
     for split, names in splits_named(rows, source).items():
         plain = [name for name in names if len(_words(name) - {"matched", "mismatched"}) == 1]
         if len(plain) > 1:
@@ -73,28 +78,28 @@ def _entries(folder: Path) -> list[Path]:
 def _data_files(folder: Path) -> list[Path]:
     "fastText's tutorials put the split in the ending, as in `cooking.train`."
     files = [path for path in _entries(folder) if path.is_file()]
-    tables, others = (
-        [path for path in files if ending(path) in ENDINGS],
-        [path for path in files if ending(path)[1:] in _SPLITS],
-    )
+    tables = [path for path in files if ending(path) in ENDINGS]
+    others = [path for path in files if ending(path)[1:] in _SPLITS]
     return tables if splits_named([path.name for path in tables], str(folder)) or not others else others
 
 
 def _split_files(folder: Path, files: list[Path], notes: list[str]) -> dict[str, list[Any]]:
-    found = splits_named([path.name for path in files], str(folder))
-    for split, names in found.items():
+    by_split = splits_named([path.name for path in files], str(folder))
+    for split, names in by_split.items():
         if len(names) > 1 and not all(re.search(r"\d+-of-\d+", name) for name in names):
             raise InputError(f"{folder} has several files for {split}: {listing(names)}. Keep one.")
-    used = {name for names in found.values() for name in names}
-    tables = (path.name for path in files if path.name not in used and ending(path) not in (".txt", ".json"))
-    _unused(str(folder), tables if found else (), notes)
-    return {split: [folder / name for name in names] for split, names in found.items()}
+    used = {name for names in by_split.values() for name in names}
+    if used:
+        tables = [path.name for path in files if path.name not in used and ending(path) not in (".txt", ".json")]
+        _unused(str(folder), tables, notes)
+    return {split: [folder / name for name in names] for split, names in by_split.items()}
 
 
 def _split_folder(folder: Path) -> list[Any]:
     if is_saved_dataset(folder):
         return [load_saved(folder)]
-    if not (parts := [folder] if class_files(folder) else _data_files(folder)):
+    parts = [folder] if class_files(folder) else _data_files(folder)
+    if not parts:
         raise InputError(f"{folder} holds no data files, and no folder of texts for each class. Add some.")
     return parts
 
@@ -105,8 +110,8 @@ def find_splits(folder: Path, notes: list[str]) -> dict[str, list[Any]]:
         saved = load_saved(folder)
         return named_parts(str(folder), saved, notes) if isinstance(saved, Mapping) else {"train": [saved]}
     files = _data_files(folder)
-    if found := _split_files(folder, files, notes):
-        return found
+    if parts := _split_files(folder, files, notes):
+        return parts
     if len(files) == 1 and (ending(files[0]) != ".txt" or not any(map(Path.is_dir, _entries(folder)))):
         return {"train": files}
     folders = {path.name: path for path in _entries(folder) if path.is_dir()}
@@ -114,9 +119,10 @@ def find_splits(folder: Path, notes: list[str]) -> dict[str, list[Any]]:
     # One class among others may be called `training`.
     if splits and (len(splits) == len(folders) or not all(map(_holds_texts, splits.values()))):
         return {split: _split_folder(path) for split, (path,) in named_parts(str(folder), splits, notes).items()}
-    for name in ("data", "qrels"):  # As in a clone of a data set on the Hub, and in BEIR's folders.
-        if name in folders and (found := _split_files(folders[name], _data_files(folders[name]), notes)):
-            return found
+    for name in ("data", "qrels"):  # As in a clone of a dataset on the Hub, and in BEIR's folders.
+        parts = _split_files(folders[name], _data_files(folders[name]), notes) if name in folders else {}
+        if parts:
+            return parts
     if len(class_files(folder)) > 1:
         return {"train": [folder]}
     if len(files) == 1:

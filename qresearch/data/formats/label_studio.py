@@ -7,7 +7,7 @@ __all__ = ['LABEL_STUDIO', 'with_task_data', 'label_studio_table']
 
 # %% ../../../nbs/api/data/formats/label_studio.ipynb #a54cd31c
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...config.errors import InputError, cause
@@ -40,9 +40,11 @@ LABEL_STUDIO = "Label Studio"
 
 def _with_empty_answers(table: Table, names: Iterable[str], submitted: list[bool]) -> Table:
     "The columns `names` take a list in each row, if they take one in any."
-    columns, lists = list(table.columns), table.nested.union(span_columns(table))
+    columns = list(table.columns)
+    lists = table.nested.union(span_columns(table))
     for name in names:
-        index, nothing = table.names.index(name), "[]" if name in lists else ""
+        index = table.names.index(name)
+        nothing = "[]" if name in lists else ""
         cells = zip(columns[index], submitted, strict=True)
         columns[index] = [cell or (nothing if is_submitted else NULL) for cell, is_submitted in cells]
     return replace(table, columns=columns, tool=LABEL_STUDIO)
@@ -72,31 +74,50 @@ def _controls(annotations: list[dict[str, Any]]) -> Iterator[dict[str, list[dict
         yield controls
 
 
-def _from_tasks(table: Table) -> Table:
-    rows, answers, reasons, untouched, labels = [], [], [], [], dict[str, None]()
-    for row, annotations in enumerate(table.cells("annotations", "completions") or ()):
+@dataclass(frozen=True)
+class _Annotation:
+    "The `answers` by control that one annotator gave for the task in `row`; none if nobody did, or it was cancelled."
+
+    row: int
+    answers: dict[str, Any]
+    submitted: bool
+    cancelled: bool
+
+
+def _annotations(table: Table) -> tuple[list[_Annotation], list[str]]:
+    "At least one for each task, and the names of the controls that give labels."
+    annotations, label_controls = [], dict[str, None]()
+    for row, listed in enumerate(table.cells("annotations", "completions") or ()):
         try:
-            counted = list(_controls(annotations))
+            counted = list(_controls(listed))
             for controls in counted or [{}]:
-                rows.append(row)
-                answers.append({name: _answer(values) for name, values in controls.items()})
-                reasons.append("cancelled or rejected in Label Studio" * bool(annotations and not counted))
-                untouched.append(not annotations)
-                labels |= dict.fromkeys(name for name, values in controls.items() if _is_label(values[0]))
+                answers = {name: _answer(values) for name, values in controls.items()}
+                annotations.append(_Annotation(row, answers, bool(listed), cancelled=bool(listed) and not counted))
+                label_controls |= dict.fromkeys(name for name, values in controls.items() if _is_label(values[0]))
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{table.place(row)} is not a Label Studio task ({cause(error)}). Export the project again, as JSON."
             ) from None
-    found = with_task_data(table.without_columns("text")).select(rows)
-    names = list(dict.fromkeys(name for answer in answers for name in answer)) or ["label"]
+    return annotations, list(label_controls)
+
+
+def _from_tasks(tasks: Table) -> Table:
+    annotations, label_controls = _annotations(tasks)
+    table = with_task_data(tasks.without_columns("text")).select([each.row for each in annotations])
+    names = list(dict.fromkeys(name for each in annotations for name in each.answers)) or ["label"]
     for name in names:
-        found = found.with_column(name, [answer.get(name) for answer in answers])
-    found = _with_empty_answers(found, names, [not flag for flag in untouched])
-    spans = [name for name in names if name in found.nested]
-    if set(labels or spans) & found.nested:  # Then an empty cell is an answer too.
-        reasons = [reason or "not annotated" * flag for reason, flag in zip(reasons, untouched, strict=True)]
-    found = replace(found, annotated=tuple(labels or spans)).without_rows(reasons)
-    return by_majority(found, [row for row, reason in zip(rows, reasons, strict=True) if not reason])
+        table = table.with_column(name, [each.answers.get(name) for each in annotations])
+    table = _with_empty_answers(table, names, [each.submitted for each in annotations])
+    annotated = label_controls or [name for name in names if name in table.nested]
+    empty_is_an_answer = not table.nested.isdisjoint(annotated)
+
+    def reason_to_exclude(annotation: _Annotation) -> str:
+        if annotation.cancelled:
+            return "cancelled or rejected in Label Studio"
+        return "not annotated" if empty_is_an_answer and not annotation.submitted else ""
+
+    table = replace(table, annotated=tuple(annotated)).without_rows(list(map(reason_to_exclude, annotations)))
+    return by_majority(table, [each.row for each in annotations if not reason_to_exclude(each)])
 
 # %% ../../../nbs/api/data/formats/label_studio.ipynb #04651bfd
 _BOOKKEEPING = ("annotator", "annotation_id", "lead_time", "created_at", "updated_at", "agreement")
@@ -123,7 +144,7 @@ def _from_annotations(table: Table) -> Table:
 
 
 def label_studio_table(table: Table) -> Table | None:
-    "`None` if `table` is no export of Label Studio's."
+    "`None` if `table` is not an export of Label Studio's."
     if _holds_tasks(table):
         return _from_tasks(table)
     keys = set(map(column_key, table.names))

@@ -30,7 +30,7 @@ def _table(path: Path, grid: Iterable[tuple[int, list[str]]], names: Sequence[st
         if len(row) > len(names):
             raise InputError(
                 f"{path}, line {line}: {len(row)} fields, but {len(names)} were expected. "
-                "Mend the line, or fetch the file again."
+                "Fix the line, or fetch the file again."
             )
     columns = [[row[index] if index < len(row) else "" for row, _ in kept] for index in range(len(names))]
     return Table(str(path), list(names), columns, [line for _, line in kept])

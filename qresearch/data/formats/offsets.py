@@ -89,9 +89,9 @@ def in_characters(text: str, spans: list[Span], unit: str, place: str) -> list[S
     if written.copy:
         raise InputError(
             f"{place}: the span {written.copy[:60]!r} falls outside its text, which has "
-            f"{text[wrong.start : wrong.end][:60]!r} there. Mend it."
+            f"{text[wrong.start : wrong.end][:60]!r} there. Fix it."
         )
     raise InputError(
         f"{place}: the span from {written.start} to {written.end} falls outside its text of {len(text):,} characters, "
-        "or is empty. Mend it."
+        "or is empty. Fix it."
     )

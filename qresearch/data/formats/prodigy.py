@@ -63,7 +63,8 @@ def _examples(table: Table, hash_name: str) -> list[tuple[str, ...]]:
 
 def _gathered(table: Table) -> Table:
     "With all the labels that were accepted for one input in each of its rows."
-    labels, inputs = defaultdict(set), _examples(table, "_input_hash")
+    inputs = _examples(table, "_input_hash")
+    labels = defaultdict(set)
     for example, label in zip(inputs, table["label"], strict=True):
         labels[example].add(label)
     return table.with_column(
@@ -72,17 +73,17 @@ def _gathered(table: Table) -> Table:
 
 
 def _answers(table: Table) -> list[str] | None:
-    "`None` if `table` is no export. One that has lost its hashes is known by its answers alone."
+    "`None` if `table` is not an export. One that has lost its hashes is known by its answers alone."
     if len(table.matches("answer")) != 1:
         return None
     spelt = {cell: name_key(cell).rstrip(".") for cell in set(table.spelt("answer"))}
-    answers, odd = [spelt[cell] for cell in table.spelt("answer")], set(spelt.values()) - _REASONS.keys()
+    answers = [spelt[cell] for cell in table.spelt("answer")]
+    odd = set(answers) - _REASONS.keys()
     if not table.first_of("_task_hash", "_input_hash"):
         return answers if not odd and "accept" in answers and table.first_of("accept", "label", "spans") else None
-    for row in (row for row, answer in enumerate(answers) if answer in odd):
-        raise InputError(
-            f"{table.place(row)}: the answer {answers[row][:60]!r} is not accept, reject or ignore. Mend it."
-        )
+    for row, answer in enumerate(answers):
+        if answer in odd:
+            raise InputError(f"{table.place(row)}: the answer {answer[:60]!r} is not accept, reject or ignore. Fix it.")
     return answers
 
 # %% ../../../nbs/api/data/formats/prodigy.ipynb #cec1cdc9
@@ -172,8 +173,9 @@ def _with_voted_labels(table: Table, asked_about: set[str]) -> Table:
 
 
 def prodigy_table(table: Table, wanted: Columns) -> Table | None:
-    "`None` if `table` is no export of Prodigy's."
-    if (answers := _answers(table)) is None:
+    "`None` if `table` is not an export of Prodigy's."
+    answers = _answers(table)
+    if answers is None:
         return None
     asked_about = set(table["label"]) if table.matches("label") and not table.matches("accept") else set()
     table = _with_choices(table) if table.matches("accept") else table

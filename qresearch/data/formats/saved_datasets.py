@@ -24,4 +24,4 @@ def load_saved(folder: Path) -> Any:
     try:
         return datasets.load_from_disk(str(folder.resolve())).with_format(None)
     except Exception as error:  # JSON, Arrow and the file system each have their own.
-        raise InputError(f"{folder} is not a whole saved data set ({cause(error)}). Save it again.") from None
+        raise InputError(f"{folder} is not a whole saved dataset ({cause(error)}). Save it again.") from None

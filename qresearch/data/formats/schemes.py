@@ -59,7 +59,7 @@ def as_bioes(tags: Collection[str], place: Callable[[str], str]) -> dict[str, st
         if not match or match["letter"].upper() not in _POSITIONS:
             raise InputError(
                 f"{place(tag)}: the tag {tag[:60]!r} has no known prefix. A tag is O, or a kind with one of "
-                f"{', '.join(_POSITIONS)}, as in B-PER. Mend it, or name another column with label=...."
+                f"{', '.join(_POSITIONS)}, as in B-PER. Fix it, or name another column with label=...."
             )
         renamed[tag] = f"{_POSITIONS[match['letter'].upper()]}-{match['kind'] or 'entity'}"
     return renamed

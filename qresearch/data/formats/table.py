@@ -72,14 +72,20 @@ _ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\d.]++"""
 _NUMPY_STYLE = re.compile(rf"""({_ITEM})(\s+(?=['"\d]))?|\barray\(|,\s*dtype=\w+\)|(?<=\])\)""")
 
 
+def _as_python(match: re.Match[str]) -> str:
+    "An item, with a comma if another follows it; nothing for NumPy's `array(` and `dtype`."
+    item, is_followed = match[1] or "", match[2]
+    return f"{item}," if is_followed else item
+
+
 def structured(cell: str) -> Any:
     "The list or the object that `cell` spells, or else `cell`."
     if cell.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            found = ast.literal_eval(_NUMPY_STYLE.sub(lambda at: (at[1] or "") + "," * bool(at[2]), cell.strip()))
-            return found if isinstance(found, dict) else list(found)
+            value = ast.literal_eval(_NUMPY_STYLE.sub(_as_python, cell.strip()))
+            return value if isinstance(value, dict) else list(value)
     return cell
 
 # %% ../../../nbs/api/data/formats/table.ipynb #6fe8e4d0
@@ -143,8 +149,8 @@ class Table:
         return f"{self.source}, {self.unit} {self.lines[row]}"
 
     def matches(self, name: str) -> list[str]:
-        exact = [found for found in self.names if found == name]
-        return exact or [found for found in self.names if column_key(found) == column_key(name)]
+        exact = [own for own in self.names if own == name]
+        return exact or [own for own in self.names if column_key(own) == column_key(name)]
 
     def first_of(self, *names: str) -> str | None:
         "The first of the columns `names` that it has, as the file spells it."
@@ -152,20 +158,21 @@ class Table:
 
     def find(self, name: str) -> str:
         "The one column called `name`, as the file spells it."
-        found = self.matches(name)
-        if not found:
+        matches = self.matches(name)
+        if not matches:
             advice = suggestion(name, self.names) if self.names else ""
             raise InputError(f"{self.source} has no column {name!r}. {advice}")
-        if len(found) > 1:
-            raise InputError(f"{self.source} has {len(found)} columns called {listing(found)}. Rename all but one.")
-        return found[0]
+        if len(matches) > 1:
+            raise InputError(f"{self.source} has {len(matches)} columns called {listing(matches)}. Rename all but one.")
+        return matches[0]
 
     def spelt(self, name: str) -> list[str]:
         "A column as text, with its lists and objects as JSON."
         return self.columns[self.names.index(self.find(name))]
 
     def __getitem__(self, name: str) -> list[str]:
-        if (name := self.find(name)) in self.nested:
+        name = self.find(name)
+        if name in self.nested:
             raise InputError(
                 f"{self.source}: {name!r} holds lists or objects, but each row needs one text and one label. "
                 "Flatten it, or name another column."
@@ -174,7 +181,8 @@ class Table:
 
     def cells(self, *names: str) -> list[Any] | None:
         "The first of the columns `names` that it has, with its lists and objects as such."
-        if (name := self.first_of(*names)) is None:
+        name = self.first_of(*names)
+        if name is None:
             return None
         return list(map(structured, self.spelt(name))) if name in self.nested else self.spelt(name)
 
@@ -195,7 +203,8 @@ class Table:
 
     def with_column(self, name: str, values: Sequence[Any]) -> Self:
         "With `values` as its last column, in place of any that had the `name`."
-        rest, nested = self.without_columns(name), any(isinstance(value, list | dict) for value in values)
+        rest = self.without_columns(name)
+        nested = any(isinstance(value, list | dict) for value in values)
         return replace(
             self,
             names=[*rest.names, name],
@@ -205,11 +214,12 @@ class Table:
 
     def without_rows(self, reasons: Sequence[str]) -> Self:
         "Without the rows that have a reason, such as `rejected`. They are counted in a note."
-        if not (counts := Counter(filter(None, reasons))):
+        counts = Counter(filter(None, reasons))
+        if not counts:
             return self
         counted = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
         if counts.total() == len(self):
-            raise InputError(f"{self.source} has no row to learn from ({counted}). Label some, or check the columns.")
+            raise InputError(f"{self.source} has no row to train on ({counted}). Label some, or check the columns.")
         kept = self.select([row for row, reason in enumerate(reasons) if not reason])
-        note = f"{self.source}: {counts.total():,} of {len(self):,} rows were left out ({counted})."
+        note = f"{self.source}: {counts.total():,} of {len(self):,} rows were excluded ({counted})."
         return replace(kept, notes=[*self.notes, note], left_out=self.left_out + counts.total())
