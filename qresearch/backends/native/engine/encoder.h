@@ -18,7 +18,7 @@ typedef struct {
     Norm attention_norm, final_norm;
     const Head *heads;
     int head_count;
-} Layer;
+} EncoderLayer;
 
 /* A layer of the head: activation(matrix * x) + residual * x, perhaps scaled to length 1. */
 typedef struct {
@@ -34,7 +34,7 @@ typedef struct {
     Norm embedding_norm;
     int widens;
     Matrix widening;
-    const Layer *layers;
+    const EncoderLayer *layers;
     int depth, layer_count; /* ALBERT runs each of its layers several times. */
     Activation activation;
     float epsilon;
@@ -101,8 +101,8 @@ static void open_words(Reader *reader, Encoder *encoder) {
     reader->model->vocabulary = tiers.rows;
 }
 
-static Layer next_layer(Reader *reader, int index, int width) {
-    Layer layer;
+static EncoderLayer next_layer(Reader *reader, int index, int width) {
+    EncoderLayer layer;
     layer.query = next_matrix(reader, width);
     layer.key = next_matrix(reader, width);
     layer.value = next_matrix(reader, width);
@@ -173,7 +173,7 @@ static void open_encoder(qr_model *model) {
 
     encoder->depth = setting(file, "depth", 0, 1, MOST_LAYERS);
     encoder->layer_count = setting(file, "layers", 0, 1, encoder->depth);
-    Layer *layers = qr_allocate(model, (uint64_t)encoder->layer_count, sizeof(Layer));
+    EncoderLayer *layers = qr_allocate(model, (uint64_t)encoder->layer_count, sizeof(EncoderLayer));
     for (int i = 0; i < encoder->layer_count && !file->fault; i++) {
         layers[i] = next_layer(&reader, i, encoder->width);
         encoder->widest = greater(encoder->widest, greater(layers[i].key.rows, layers[i].value.rows));
@@ -305,7 +305,7 @@ static void pool(States x, int width, Group group, Pooling pooling) {
     }
 }
 
-static void attend_all(const Layer *layer, Group group, int one_query, Scratch s) {
+static void attend_all(const EncoderLayer *layer, Group group, int one_query, Scratch s) {
     for (const Head *head = layer->heads; head < layer->heads + layer->head_count; head++) {
         for (int row = 0, start = 0; row < group.rows; start += group.lengths[row++]) {
             int length = group.lengths[row], first_query = one_query ? row : start;
@@ -320,7 +320,7 @@ static void attend_all(const Layer *layer, Group group, int one_query, Scratch s
 }
 
 /* If the head reads one token of each row, the last layer `pools` early: the others only give keys and values. */
-static void run_layer(const Encoder *encoder, const Layer *layer, Group group, int pools, const Scratch *s) {
+static void run_layer(const Encoder *encoder, const EncoderLayer *layer, Group group, int pools, const Scratch *s) {
     int tokens = pools ? group.rows : group.tokens;
     multiply(&layer->key, s->x, s->keys, group.tokens, OVERWRITE);
     multiply(&layer->value, s->x, s->values, group.tokens, OVERWRITE);
@@ -373,7 +373,7 @@ static void run_encoder(const qr_model *model, const Batch *batch, void *memory,
 
         embed(encoder, group, model->token_types > 0, &scratch);
         for (int i = 0; i < encoder->depth; i++) {
-            const Layer *layer = encoder->layers + i * encoder->layer_count / encoder->depth;
+            const EncoderLayer *layer = encoder->layers + i * encoder->layer_count / encoder->depth;
             run_layer(encoder, layer, group, reads_one_token && i == encoder->depth - 1, &scratch);
         }
         if (encoder->pooling == MEAN || encoder->pooling == MAXIMUM) pool(scratch.x, encoder->width, group, encoder->pooling);
