@@ -18,7 +18,7 @@ from helpers import counting_steps, free_port, interrupted_after, zeros
 
 import qresearch as qr
 from qresearch.studies import workers
-from qresearch.studies.shrink.ladder import ladder
+from qresearch.studies.shrink.candidates import candidates_for
 
 pytestmark = pytest.mark.slow
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
@@ -142,9 +142,12 @@ def test_a_sweep_and_a_search_on_ray_give_the_local_scores(in_turn, quick, clust
 
 def test_shrink_trains_its_students_on_ray(quick, cluster):
     given = {name: value for name, value in quick.items() if name not in ("quantize", "sparsity_curve")}
-    rungs = ("quantized", "static-conv 32")
+    names = ("quantized", "static-conv 32")
     with (
-        patch("qresearch.studies.shrink.ladder", lambda plan: [it for it in ladder(plan) if it.name in rungs]),
+        patch(
+            "qresearch.studies.shrink.candidates_for",
+            lambda spec: [it for it in candidates_for(spec) if it.name in names],
+        ),
         counting_steps() as steps,
     ):
         found = qr.shrink(**given, max_steps=30, calibration_rows=16, max_drop=50, backend="ray")

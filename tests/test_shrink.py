@@ -13,23 +13,27 @@ from helpers import counting_steps, interrupted_after
 
 import qresearch as qr
 from qresearch.config.files import weight_files
+from qresearch.results.scores import Metric
+from qresearch.results.studies import TrialModel
 from qresearch.runs import teachers
 from qresearch.studies.shrink.budget import Budget
-from qresearch.studies.shrink.ladder import ladder
+from qresearch.studies.shrink.candidates import candidates_for
 from qresearch.training.trainer import RaggedTrainer
 from reports.tools.resampling import holding_rates
 from reports.tools.scoreboard import scoreboard
 
-RUNGS = ("quantized", "trimmed", "static-conv 32", "embbert", "slim 2×8×16")
+CANDIDATES = ("quantized", "trimmed", "static-conv 32", "embbert", "slim 2×8×16")
 
 
 def only(*names):
-    return patch("qresearch.studies.shrink.ladder", lambda plan: [it for it in ladder(plan) if it.name in names])
+    return patch(
+        "qresearch.studies.shrink.candidates_for", lambda spec: [it for it in candidates_for(spec) if it.name in names]
+    )
 
 
 @pytest.fixture(scope="module", autouse=True)
-def short_ladder():
-    with only(*RUNGS), patch("qresearch.studies.shrink.halving._MOST_TRAININGS", 2):
+def few_candidates():
+    with only(*CANDIDATES), patch("qresearch.studies.shrink.standings._MAX_TRIALS", 2):
         yield
 
 
@@ -90,7 +94,7 @@ def test_the_winner_is_the_smallest_that_meets_the_budget_and_its_file_has_its_n
     )
 
 
-def test_only_the_baseline_and_the_winner_meet_the_reported_rows(small):
+def test_only_the_baseline_and_the_winner_are_scored_on_the_test_set(small):
     results = {file.parent: json.loads(file.read_text()) for file in small.path.glob("*/result.json")}
     reported = {path for path, result in results.items() if result["data"]["reported_on"] != "selection"}
     assert reported == {small.baseline.path, small.best.path} and len(results) > 3
@@ -122,9 +126,13 @@ def test_when_nothing_meets_the_budget_the_nearest_are_shown(again):
     assert "Nothing met the budget" in page(fast) and "The nearest, on the validation set" in page(fast)
 
 
-def test_a_winner_that_misses_on_the_reported_rows_is_said_to(again):
+def test_a_winner_that_misses_on_the_test_set_is_reported(again):
     misses = Budget.misses
-    with patch.object(Budget, "misses", lambda self, it, reported=False: ["max_drop"] * reported or misses(self, it)):
+
+    def on_validation_only(budget, model, on_test_set=False):
+        return ["max_drop"] if on_test_set else misses(budget, model)
+
+    with patch.object(Budget, "misses", on_validation_only):
         missed = qr.shrink(**again, max_drop=31)
     assert missed.best and not missed.met and "but misses max_drop=31 on test" in page(missed)
 
@@ -186,7 +194,7 @@ def test_without_labels_the_score_is_agreement_with_the_model(dense, reviews):
     assert (
         found.met and found.baseline.score == 1 and agreed.mean() > 0.9 and found.best.bytes < found.baseline.bytes / 2
     )
-    assert "7 rows of texts.txt were repeats" in page(found) and "agreement with that model" in page(found)
+    assert "7 rows of texts.txt were duplicates" in page(found) and "agreement with that model" in page(found)
 
 
 def test_unlabelled_texts_lose_the_test_rows(again):
@@ -194,11 +202,11 @@ def test_unlabelled_texts_lose_the_test_rows(again):
     Path("more.txt").write_text("\n".join([*test, "a new one, good"]))
     with only("quantized"):
         found = qr.shrink(**again, unlabelled="more.txt", max_drop=30)
-    assert "got 1 texts of more.txt; 20 were left out" in page(found)
+    assert "got 1 texts of more.txt; 20 were excluded" in page(found)
 
 
 @pytest.mark.slow
-def test_a_language_model_is_cut_by_structured_pruning(toys, corpus):
+def test_a_language_model_is_shrunk_by_structured_pruning(toys, corpus):
     given = {name: value for name, value in corpus.items() if name not in ("quantize", "sparsity_curve")}
     with only("quantized", "trimmed", "structured 80%", "structured 60%", "structured 40%"):
         found = qr.shrink(**given, model=toys("llama", head="causal"), objective="clm", max_new_tokens=2, max_drop=50)
@@ -225,7 +233,7 @@ def test_the_scoreboard_sets_the_winner_beside_a_rival(call):
         ({"max_drop": 1, "sparsity": 0.5}, "sets sparsity itself"),
         ({"max_drop": 1, "prefer": "both"}, "prefer must be one of"),
         ({"max_drop": 1, "unlabelled": "empty.txt"}, "empty.txt (has no text|is empty)"),
-        ({"max_drop": 1, "unlabelled": "empty.txt", "task": None}, "no finished classifier"),
+        ({"max_drop": 1, "unlabelled": "empty.txt", "task": None}, "not a fine-tuned classifier"),
     ],
 )
 def test_a_wrong_call_is_refused_before_any_work(call, more, message):
@@ -237,5 +245,6 @@ def test_a_wrong_call_is_refused_before_any_work(call, more, message):
 
 def test_a_rule_that_never_chose_a_model_is_not_said_to_have_held():
     truths = np.arange(40) % 2
-    rates = holding_rates(Budget("accuracy", 1), [{"ship_bytes": 1}], 1 - truths[None], truths, truths, 20, rounds=2)
+    models = [TrialModel.model_construct(ship_bytes=1)]
+    rates = holding_rates(Budget(Metric("accuracy"), 1), models, 1 - truths[None], truths, truths, 20, rounds=2)
     assert rates == dict.fromkeys(("ours", "plain"), {"chose": 0, "held": None})

@@ -11,7 +11,7 @@ from helpers import counting_steps
 
 import qresearch as qr
 from qresearch.cli.main import main
-from qresearch.studies.shrink.ladder import ladder
+from qresearch.studies.shrink.candidates import candidates_for
 from reports.tools.pruning import compare_pruning
 
 KINDS = ["sweep", "shrink", "search"]
@@ -24,7 +24,7 @@ def two_files(reviews):
     for folder, part in {"a": rows[:100], "b": rows[100:]}.items():
         Path(folder).mkdir()
         part.to_csv(f"{folder}/reviews.csv", index=False)
-    with patch("qresearch.studies.shrink.ladder", lambda plan: ladder(plan)[:1]):
+    with patch("qresearch.studies.shrink.candidates_for", lambda spec: candidates_for(spec)[:1]):
         yield
 
 
