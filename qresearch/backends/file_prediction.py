@@ -143,8 +143,6 @@ def _with_top_type(stream: RowStream) -> RowStream:
 def _with_predictions(
     predictor: Predictor, file: File, given: Columns, top_k: int | None, decoding: dict[str, Any], out_ending: str
 ) -> RowStream:
-    if predictor.file_obstacle:
-        raise InputError(predictor.file_obstacle)
     if top_k or decoding:
         predictor.predict_details([], top_k, **decoding)  # Raises if they are not for this model.
     stream = _open_rows(predictor, file, given)

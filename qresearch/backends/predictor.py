@@ -214,11 +214,6 @@ class Predictor:
             return "probability" in self.objective.decode(np.zeros((1, len(self.labels))))[0]
         return isinstance(self.served, Classifier)
 
-    @property
-    def file_obstacle(self) -> str | None:
-        "Why `predict_file` cannot use it, if it cannot."
-        return None if self._light else self.objective.file_obstacle
-
     def table_inputs(self, table: "Table", text: str | None) -> list | None:
         "The input in each row of a file, if that is more than a text or a pair."
         if self._light and self.serving.plain_columns:

@@ -19,6 +19,7 @@ from typing import Any
 import qresearch
 from .flags import parse_command
 from ..config.errors import InputError
+from ..config.messages import say
 
 # %% ../../nbs/api/cli/main.ipynb #bcb2c932
 def execute_report(name: str, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -46,8 +47,21 @@ def _outliers(run: Sequence[str] = (), **flags: Any) -> None:
     execute_report("outliers", parameters)
 
 
-def _notebook(command: str, /, **flags: Any) -> None:
-    execute_report(command, _joined(flags))
+def _notebook(command: str, /, **flags: Any) -> dict[str, Any]:
+    from qresearch.cli.checks import check_flags
+
+    parameters = _joined(flags)
+    check_flags(command, parameters)
+    return execute_report(command, parameters)
+
+
+def _train(**flags: Any) -> None:
+    "The summary goes where the progress does, so that standard output is only the report's path."
+    run = _notebook("train", **flags)["_run"]
+    from qresearch.cli.summary import run_summary
+
+    sys.stdout.flush()
+    say(run_summary(run.record, run.path))
 
 
 def _compare(**flags: Any) -> None:
@@ -91,8 +105,8 @@ def _tasks(data: str | None = None) -> None:
         print(f"{name:<13} {place}")
 
 
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "train": partial(_notebook, "train"),
+_COMMANDS: dict[str, Callable[..., object]] = {
+    "train": _train,
     "sweep": partial(_notebook, "sweep"),
     "search": partial(_notebook, "search"),
     "shrink": partial(_notebook, "shrink"),
