@@ -11,10 +11,9 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...config.errors import InputError, listing
+from ...config.errors import InputError, cause, listing
 from .class_folders import class_files, is_litter
 from .files import ENDINGS, ending
-from .saved_datasets import is_saved_dataset, load_saved
 from .table import Caveat
 
 # %% ../../../nbs/api/data/formats/folders.ipynb #1c971ca6
@@ -70,6 +69,21 @@ def named_parts(source: str, named: Mapping[Any, Any], notes: list[str]) -> dict
     _unused(source, rows, notes)
     return parts
 
+# %% ../../../nbs/api/data/formats/folders.ipynb #86dcc337
+def _is_saved_dataset(folder: Path) -> bool:
+    one = all((folder / name).is_file() for name in ("state.json", "dataset_info.json"))
+    return one or (folder / "dataset_dict.json").is_file()
+
+
+def _load_saved(folder: Path) -> Any:
+    "A `Dataset` or a `DatasetDict`, with all its columns, whatever format was set on it when it was saved."
+    import datasets
+
+    try:
+        return datasets.load_from_disk(str(folder.resolve())).with_format(None)
+    except Exception as error:  # JSON, Arrow and the file system each have their own.
+        raise InputError(f"{folder} is not a whole saved dataset ({cause(error)}). Save it again.") from None
+
 # %% ../../../nbs/api/data/formats/folders.ipynb #e13b1f8f
 def _entries(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.iterdir()) if not is_litter(path) and path.name[0] != "~"]
@@ -96,8 +110,8 @@ def _split_files(folder: Path, files: list[Path], notes: list[str]) -> dict[str,
 
 
 def _split_folder(folder: Path) -> list[Any]:
-    if is_saved_dataset(folder):
-        return [load_saved(folder)]
+    if _is_saved_dataset(folder):
+        return [_load_saved(folder)]
     parts = [folder] if class_files(folder) else _data_files(folder)
     if not parts:
         raise InputError(f"{folder} holds no data files, and no folder of texts for each class. Add some.")
@@ -106,8 +120,8 @@ def _split_folder(folder: Path) -> list[Any]:
 
 def find_splits(folder: Path, notes: list[str]) -> dict[str, list[Any]]:
     "The parts of each split: files, folders of classes, or `datasets` objects."
-    if is_saved_dataset(folder):
-        saved = load_saved(folder)
+    if _is_saved_dataset(folder):
+        saved = _load_saved(folder)
         return named_parts(str(folder), saved, notes) if isinstance(saved, Mapping) else {"train": [saved]}
     files = _data_files(folder)
     if parts := _split_files(folder, files, notes):
