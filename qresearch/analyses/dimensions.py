@@ -21,11 +21,12 @@ from ..sparsity.masks import prunable, prunable_groups
 @torch.no_grad()
 def sentence_states(model: PreTrainedModel, tokens: Tokens) -> np.ndarray:
     "`[rows, layers, width]`. The last layer's are what the head reads."
-    batches, found, position = tokens.equal_length_batches(1024), [], -1 if is_causal(model) else 0
+    position, parts = -1 if is_causal(model) else 0, []
     for inputs in tokens.batches(model.device, 1024):
         states = model.eval().base_model(**inputs, output_hidden_states=True, use_cache=False).hidden_states
-        found.append(torch.stack([layer[:, position] for layer in states[1:]], 1).cpu().numpy())
-    return np.concatenate(found)[np.argsort(np.concatenate(batches))]
+        parts.append(torch.stack([layer[:, position] for layer in states[1:]], 1).cpu().numpy())
+    order = np.concatenate(tokens.equal_length_batches(1024))
+    return np.concatenate(parts)[np.argsort(order)]
 
 
 def outlier_dimensions(variance: np.ndarray, factor: float) -> list[int]:
@@ -72,8 +73,8 @@ def _errors(seen: Observed, weight: torch.Tensor, factor: float) -> dict[str, fl
 def int8_errors(model: PreTrainedModel, tokens: Tokens, factor: float) -> dict[str, list[float]]:
     "For each way, each block's relative error: the mean over its layers."
     seen = observe(model, prunable(model), tokens)
-    found = [
+    blocks = [
         [_errors(seen[name], matrix(layer), factor) for name, layer in layers.items()]
         for layers in prunable_groups(model)
     ]
-    return {way: [float(np.mean([errors[way] for errors in block])) for block in found] for way in found[0][0]}
+    return {way: [float(np.mean([errors[way] for errors in block])) for block in blocks] for way in blocks[0][0]}

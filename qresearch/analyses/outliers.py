@@ -25,16 +25,24 @@ from ..models.hardware import detect_hardware, restoring_process
 from ..models.loading import load_tokenizer
 from ..models.source import find_model
 from ..models.tokens import tokenize
+from ..objectives.base import Supervised
 from ..objectives.metrics import mean_with_interval
 from ..objectives.reading import task_for
-from ..objectives.table import kind_of
+from ..objectives.table import OBJECTIVES
 from ..report.outliers import outliers_report
 from ..report.page import Report
 from ..runs.record import Run, open_run, right_rows
 from ..runs.request import make_request
 from ..runs.runner import run_request, spec_for
-from ..studies.overwriting import OVERWRITE, clear_runs
-from ..studies.settings import OwnParameters, analysis_folder, call_of, split_settings, write_analysis
+from ..studies.overwriting import clear_runs
+from qresearch.studies.settings import (
+    OVERWRITE,
+    OwnParameters,
+    analysis_folder,
+    call_of,
+    split_settings,
+    write_analysis,
+)
 from ..studies.store import Finished
 
 # %% ../../nbs/api/analyses/outliers.ipynb #a00cd65f
@@ -47,17 +55,18 @@ def _check_start(config: Config) -> None:
 
 
 def _splits(run: Run) -> Splits:
-    config = Config(**run.result["config"])
-    if not kind_of(run.result).label_kind:
+    config, data = Config(**run.record.config), run.record.data
+    kind = OBJECTIVES[data.objective]
+    if not issubclass(kind, Supervised) or kind.problem_type:
         raise InputError(
-            f"{run.path} is a run for {run.result['data']['objective']}. Outliers are studied in a classifier or "
-            "regressor."
+            f"{run.path} is a run for {data.objective}. Outliers are studied in a classifier or regressor."
         )
     _check_start(config)
     task = task_for(config)
-    if task.fingerprint != run.result["data"]["fingerprint"]:
+    if task.fingerprint != data.fingerprint:
         raise InputError(f"{task.source} has changed since the run in {run.path}. Restore it, or train again.")
-    if (splits := assign_splits(task, config.limit, config.seed, config.shots)).train is None:
+    splits = assign_splits(task, config.limit, config.seed, config.shots)
+    if splits.train is None:
         raise InputError(f"{task.source} has no train split, on which outliers are found. Add its train file.")
     return splits
 
@@ -126,7 +135,8 @@ _SETTINGS: OwnParameters = {
 def _trained(settings: dict[str, Any], shared: dict[str, Any], out: Path) -> list[Run]:
     plain = BARE | shared
     models = [{"model": model} for model in settings["model"]] or [{}]
-    if (task := plain.pop("task", None)) is not None and settings["tasks"]:
+    task = plain.pop("task", None)
+    if task is not None and settings["tasks"]:
         raise InputError("task and tasks are both given. Leave one of them out.")
     wanted = [
         replace(make_request(task, plain | model | {"seed": seed}), runs=out)
@@ -155,7 +165,8 @@ def outliers(run: Any = None, **parameters: Any) -> Outliers:
     says how many times the mean variance makes an outlier, and `rows` how many training rows are read."""
     given = parameters if run is None else {"run": run} | parameters
     settings, shared = split_settings(given, _SETTINGS | OVERWRITE, [*PARAMETERS, "config"])
-    if settings["run"] and (extra := sorted(given.keys() - {"run", "factor", "rows", "out", *_READING})):
+    extra = sorted(given.keys() - {"run", "factor", "rows", "out", *_READING})
+    if settings["run"] and extra:
         raise InputError(f"{extra[0]} is for training new runs, but run names finished ones. Leave one of them out.")
     shared, out = analysis_folder(
         shared, Path(settings["run"][0]).expanduser() if len(settings["run"]) == 1 else "outliers"
@@ -165,8 +176,8 @@ def outliers(run: Any = None, **parameters: Any) -> Outliers:
     detect_hardware(config.device)
     groups = defaultdict[tuple, list[Run]](list)
     with quiet():
-        for found in [open_run(path) for path in settings["run"]] or _trained(settings, shared, out):
-            groups[found.result["model"]["revision"], found.result["data"]["fingerprint"]].append(found)
+        for finished in [open_run(path) for path in settings["run"]] or _trained(settings, shared, out):
+            groups[finished.record.model.revision, finished.record.data.fingerprint].append(finished)
         studies = [_study(runs, settings) for runs in groups.values()]
     return Outliers(
         out,

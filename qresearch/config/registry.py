@@ -44,11 +44,13 @@ def _names(code: CodeType, *operations: str) -> list[str]:
 
 def _referred_to(function: Any) -> dict[str, Any]:
     code, cells = function.__code__, (cell.cell_contents for cell in function.__closure__ or ())
-    found = {name: function.__globals__.get(name) for name in _names(code, "LOAD_GLOBAL")}
-    found |= dict(zip(code.co_freevars, cells, strict=True))
+    values = {name: function.__globals__.get(name) for name in _names(code, "LOAD_GLOBAL")}
+    values |= dict(zip(code.co_freevars, cells, strict=True))
     written = _names(code, "STORE_GLOBAL", "STORE_DEREF")
     return {
-        name: value for name, value in found.items() if name not in written and not isinstance(value, list | dict | set)
+        name: value
+        for name, value in values.items()
+        if name not in written and not isinstance(value, list | dict | set)
     }
 
 
@@ -103,8 +105,9 @@ class Registry(dict[str, Entry]):
 
     def register(self, name: str, entry: Entry, code: Any, overwrite: bool) -> str:
         "Returns the name as parameters spell it."
-        if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_@-]*", name := name.lower()):
+        if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_@-]*", name.lower()):
             raise InputError(f"A name must be a letter, then letters, digits, _ and -, but is {name!r:.80}.")
+        name = name.lower()
         taken = f"The {self.kind} {name!r} is registered already"
         if name in self.reserved or (name in self and name not in self.code):
             raise InputError(f"{taken}, as a name of qresearch's own. Choose another name.")
@@ -116,8 +119,8 @@ class Registry(dict[str, Entry]):
 
     def digests(self, *names: str | None) -> dict[str, str]:
         "Of those `names` that are the user's own."
-        found = {name: self.code[name] for name in names if name in self.code and name in self}
-        return {f"{self.kind} {name}": code if type(code) is str else code_digest(code) for name, code in found.items()}
+        own = {name: self.code[name] for name in names if name in self.code and name in self}
+        return {f"{self.kind} {name}": code if type(code) is str else code_digest(code) for name, code in own.items()}
 
 
 def require_function(function: Any, *arguments: str) -> None:
@@ -137,6 +140,8 @@ def registered() -> list[tuple[str, str, Any, str]]:
 
 def with_registered(entries: list[tuple[str, str, Any, str]], work: Callable[..., Any], *arguments: Any) -> Any:
     "Do `work` with the `entries` that `registered` gave in another process."
-    for kind, name, entry, code in (found for found in entries if found[0] in _TABLES):
-        _TABLES[kind][name], _TABLES[kind].code[name] = entry, code
+    for kind, name, entry, code in entries:
+        if kind in _TABLES:
+            _TABLES[kind][name] = entry
+            _TABLES[kind].code[name] = code
     return work(*arguments)

@@ -232,7 +232,7 @@ def check_splits(config: Config, data: DataSpec, source: Source) -> None:
 # %% ../../nbs/api/runs/checks.ipynb #f22b959c
 def check_own_code(objective: Objective, tokenizer: PreTrainedTokenizerBase, data: DataSpec) -> None:
     has_own_code = registered_metrics(data.task.objective) or data.task.objective in OBJECTIVES.code
-    if not (has_own_code and objective.head.per_text and objective.scores_each_sequence):
+    if not (has_own_code and objective.scores_logits):
         return
     rows = objective.encode(tokenizer, sample_rows(data.splits.validation or data.splits.test, 200, seed=0))
     outputs = np.random.default_rng(0).normal(size=(len(rows.truths), len(objective.labels) or 1)).astype(np.float32)

@@ -37,8 +37,9 @@ from ..models.hardware import Hardware
 from ..models.networks import Network
 from ..models.source import Source, find_model
 from ..models.tokens import Tokens
-from ..objectives.base import Examples, Objective
+from ..objectives.base import Objective
 from ..objectives.metrics import METRICS, registered_metrics
+from ..objectives.parts.rows import Examples
 from ..objectives.table import OBJECTIVES
 from .choice import Choice
 from .identity import Identity, identifying

@@ -18,7 +18,8 @@ from ..data.task import all_texts, labels_of, make_split, texts_of
 from ..data.unlabelled import augmented
 from ..models.cache import WORTH_CACHING, cached_arrays
 from ..models.source import Source
-from ..objectives.base import Examples, Supervised
+from ..objectives.base import Supervised
+from ..objectives.parts.rows import Examples
 from .spec import DataSpec, ModelSpec
 from ..training.distillation import TeacherOutputs, run_teacher
 
