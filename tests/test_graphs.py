@@ -52,10 +52,8 @@ def test_a_querys_own_entity_is_a_candidate_only_where_training_has_such_a_loop(
 @pytest.mark.slow
 def test_transe_on_real_umls_has_the_answer_in_its_first_ten(real_data, ring):
     spec = spec_for(**ring | {"task": "umls", "data": real_data, "graph_embeddings": None})
-    assert (
-        spec.model.objective.facts()["queries"] == 1322
-        and spec.model.objective.facts()["graph_model"]["hits@10"] >= 0.9
-    )
+    facts = spec.model.objective.data_facts(spec.model.tokenizer, spec.data.splits)
+    assert facts["queries"] == 1322 and facts["graph_model"]["hits@10"] >= 0.9
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ __all__ = ['MASKS', 'lora_targets', 'add_lora', 'is_quantized', 'applied_weight'
 import copy
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -52,7 +53,8 @@ def lora_targets(model: nn.Module, wanted: tuple[str, ...]) -> list[str]:
 def _token_rows(model: PreTrainedModel, new_rows: tuple[int, int] | None) -> dict[str, list[int]] | None:
     "The embeddings' rows to train. peft keeps a tied output layer in step by itself."
     table, output = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [table, *([output] if output is not None and output.weight is not table.weight else [])]
+    is_untied = output is not None and output.weight is not table.weight
+    layers = [table, output] if is_untied else [table]
     return new_rows and {name: list(range(*new_rows)) for name, layer in model.named_modules() if layer in layers}
 
 
@@ -81,8 +83,10 @@ def _update(layer: LoraLayer) -> Tensor:
 
 
 def _masked_forward(layer: LoraLayer, inputs: Tensor) -> Tensor:
-    output, dropped = layer.base_layer(inputs), layer.lora_dropout[layer.active_adapters[0]](inputs)
-    return output + nn.functional.linear(dropped.to((update := _update(layer)).dtype), update).to(output.dtype)
+    output = layer.base_layer(inputs)
+    dropped = layer.lora_dropout[layer.active_adapters[0]](inputs)
+    update = _update(layer)
+    return output + nn.functional.linear(dropped.to(update.dtype), update).to(output.dtype)
 
 
 def _masked_delta(layer: LoraLayer, adapter: str) -> Tensor:
@@ -116,7 +120,8 @@ def hold_zeros(layer: nn.Module, kept: Tensor) -> None:
     "Make the applied weight zero outside `kept`. A quantized base must have those zeros already."
     if isinstance(layer, LoraLayer):
         if not hasattr(layer, "update_mask"):
-            layer.forward, layer.get_delta_weight = partial(_masked_forward, layer), partial(_masked_delta, layer)
+            layer.forward = partial(_masked_forward, layer)
+            layer.get_delta_weight = partial(_masked_delta, layer)
         layer.register_buffer("update_mask", kept, persistent=False)
         layer = layer.base_layer
     if not is_quantized(layer):
@@ -160,7 +165,7 @@ def save_adapter(
     model: PeftModel,
     base: Source | Path,
     tokenizer: PreTrainedTokenizerBase,
-    about: dict[str, Any],
+    about: Mapping[str, Any],
     masks: dict[str, Tensor],
 ) -> None:
     "`base` is where the base came from, or a folder with the quantized base, which is copied in."
@@ -174,7 +179,8 @@ def save_adapter(
             name = str(base.folder.resolve()) if base.folder else base.location
             origin = {"name": name, "relative": relative, "revision": base.revision}
             settings = model.peft_config["default"]
-            settings.base_model_name_or_path, settings.revision = origin["name"], None if base.folder else base.revision
+            settings.base_model_name_or_path = origin["name"]
+            settings.revision = None if base.folder else base.revision
         for rows in (model.peft_config["default"].trainable_token_indices or {}).values():
             origin["new_rows"] = [rows[0], rows[-1] + 1]
         model.save_pretrained(draft, save_embedding_layers=False)
@@ -184,12 +190,13 @@ def save_adapter(
         save_dense(draft, unwrap(model))
         if masks:
             save_file({name: pack_bits(kept) for name, kept in masks.items()}, draft / MASKS)
-        save_description(draft, tokenizer, about | {"base": origin})
+        save_description(draft, tokenizer, {**about, "base": origin})
 
 
 def base_of(adapter: Source) -> Source:
     "The base that `adapter` was trained on: beside it as before, or else under its name."
-    origin, folder = adapter.saved["base"], Path(adapter.location)
+    origin = adapter.saved["base"]
+    folder = Path(adapter.location)
     nearby = origin["relative"] and Path(os.path.normpath(folder / origin["relative"]))
     try:
         base = find_model(
@@ -215,13 +222,15 @@ def stored_bytes(source: Source) -> int:
 
 def load_adapter(adapter: Source, device: str = "cpu") -> PeftModel:
     import_bitsandbytes()
-    relevant, adapter = adapter.relevant_output, replace(adapter, relevant_output=None)
+    relevant = adapter.relevant_output
+    adapter = replace(adapter, relevant_output=None)
     base = base_of(adapter)
     base.config.pad_token_id = adapter.config.pad_token_id
     if adapter.saved["base"].get("foreign") and base.labels and len(base.labels) == len(adapter.labels or ()):
         base.config.id2label = adapter.config.id2label  # The base's head, if it is used, keeps its order.
     model = PeftModel.from_pretrained(load_model(base, adapter.labels, device), adapter.location, torch_device=device)
-    if (file := Path(adapter.location, MASKS)).exists():
+    file = Path(adapter.location, MASKS)
+    if file.exists():
         for name, bits in load_file(file).items():
             layer = unwrap(model).get_submodule(name)
             hold_zeros(layer, unpack_bits(bits, applied_weight(layer).shape).to(device))

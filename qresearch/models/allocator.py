@@ -20,16 +20,17 @@ import torch
 from ..config.process import shared
 
 # %% ../../nbs/api/models/allocator.ipynb #1a7fc8c0
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for its settings.
 
 
 @cache
 def _allocator() -> ctypes.CDLL | None:
     "glibc, unless there is none or the user has tuned it."
     tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if tuned or sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "gnu_get_libc_version"):
+    if tuned or sys.platform != "linux":
         return None
-    return libc
+    libc = ctypes.CDLL(None)
+    return libc if hasattr(libc, "gnu_get_libc_version") else None
 
 
 def release_memory() -> None:
@@ -59,7 +60,8 @@ class HoleCollector:
 @shared
 @contextmanager
 def reused_memory() -> Iterator[None]:
-    if (libc := _allocator()) is None:
+    libc = _allocator()
+    if libc is None:
         yield
         return
     libc.mallopt(_MMAP_MAX, 0)

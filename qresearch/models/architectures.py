@@ -49,7 +49,9 @@ def _within(prefix: str, *names: str) -> tuple[str, ...]:
     return tuple(f"{prefix}.{name}" for name in names)
 
 # %% ../../nbs/api/models/architectures.ipynb #80edc80a
-ACTIVATION, _ALBERT, _BERT_HEAD = "Activation", "albert_layers.0", "cls.predictions"
+ACTIVATION = "Activation"
+_ALBERT = "albert_layers.0"
+_BERT_HEAD = "cls.predictions"
 _BERT = Architecture(
     "encoder.layer",
     Unit(_within("attention.self", "query", "key", "value"), "attention.output.dense"),
@@ -133,5 +135,5 @@ ARCHITECTURES = {
 
 def first_position(config: Any) -> int:
     "RoBERTa counts its positions from after the padding token's id."
-    found = ARCHITECTURES.get(config.model_type)
-    return config.pad_token_id + 1 if found and found.positions_follow_padding else 0
+    architecture = ARCHITECTURES.get(config.model_type)
+    return config.pad_token_id + 1 if architecture and architecture.positions_follow_padding else 0

@@ -51,10 +51,13 @@ class _Slots:
     def __init__(
         self, lengths: np.ndarray, buckets: list[np.ndarray], heads: int, device: torch.device, filler: int
     ) -> None:
-        starts, sources, valid = np.cumsum(lengths) - lengths, [], []
+        starts = np.cumsum(lengths) - lengths
+        sources = []
+        valid = []
         self.shapes = [(len(bucket), heads, int(lengths[bucket].max())) for bucket in buckets]
         for bucket, shape in zip(buckets, self.shapes, strict=True):
-            steps, sizes = np.arange(shape[2]), lengths[bucket, None, None]
+            steps = np.arange(shape[2])
+            sizes = lengths[bucket, None, None]
             tokens = starts[bucket, None, None] + np.minimum(steps, sizes - 1)
             sources.append((tokens * heads + np.arange(heads)[:, None]).ravel())
             valid.append(np.broadcast_to(steps < sizes, shape).ravel())
@@ -85,7 +88,10 @@ class Layout:
     "Where each sequence lies in a packed row, which ends in `filler` tokens."
 
     def __init__(self, lengths: np.ndarray, causal: bool, device: torch.device, filler: int = 0) -> None:
-        self.lengths, self.causal, self.device, self.filler = lengths.astype(np.int64), causal, device, filler
+        self.lengths = lengths.astype(np.int64)
+        self.causal = causal
+        self.device = device
+        self.filler = filler
         self.buckets = length_buckets(self.lengths, _CALL_COST.get(device.type, _CALL_COST["cuda"]))
         self._slots: dict[tuple[int, bool], _Slots] = {}
 
@@ -134,11 +140,8 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: fl
     spread = (layout.slots(states.shape[1]).spread(states.float()) for states in (query, key, value))
     attend = partial(nn.functional.scaled_dot_product_attention, is_causal=True, scale=scale, enable_gqa=True)
     with torch.autocast("cpu", enabled=False):
-        return (
-            layout.slots(query.shape[1])
-            .collect([attend(*parts) for parts in zip(*spread, strict=True)])
-            .to(value.dtype)
-        )
+        mixed = [attend(*parts) for parts in zip(*spread, strict=True)]
+    return layout.slots(query.shape[1]).collect(mixed).to(value.dtype)
 
 
 def _bucketed(
@@ -174,9 +177,11 @@ def _has_varlen_kernel(value: Tensor, rate: float) -> bool:
 def _varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
-    offsets, longest = layout.offsets.int(), int(layout.lengths.max())
+    offsets = layout.offsets.int()
+    longest = int(layout.lengths.max())
     query, key = query.to(value.dtype), key.to(value.dtype)
-    window, grouped = (-1, 0 if layout.causal else -1), key.shape[1] != query.shape[1]
+    window = (-1, 0 if layout.causal else -1)
+    grouped = key.shape[1] != query.shape[1]
     output = varlen_attn(
         query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=window, enable_gqa=grouped
     )
@@ -209,9 +214,8 @@ def packed_attention(
     "Attend within each sequence of `[1, heads, tokens, width]` states."
     if stop_at_keys:
         raise KeysAndValues(key, value)
-    if len(layout.lengths) == 1 and not (
-        layout.filler or dropout or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
-    ):
+    is_plain_inference = not (layout.filler or dropout or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    if len(layout.lengths) == 1 and is_plain_inference:
         options: Any = {"is_causal": layout.causal and context is None, "enable_gqa": key.shape[1] != query.shape[1]}
         mixed = nn.functional.scaled_dot_product_attention(query, *(context or (key, value)), scale=scaling, **options)
         return mixed.transpose(1, 2).contiguous(), None

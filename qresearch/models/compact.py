@@ -32,7 +32,8 @@ def unpack_bits(bits: Tensor, shape: tuple[int, ...] | list[int]) -> Tensor:
 def compact_folder(folder: Path) -> None:
     "Turn a stock checkpoint into a compact one, in place."
     for file in sorted(folder.glob("model*.safetensors")):
-        tensors, shapes = dict[str, Tensor](), {}
+        tensors = dict[str, Tensor]()
+        shapes = {}
         for name, tensor in load_file(file).items():
             kept = tensor != 0
             if tensor.dim() == 2 and int((~kept).sum()) * tensor.element_size() > tensor.numel() / 8 + 256:
@@ -67,7 +68,8 @@ def expand_weights(folder: Path, out: Path | None = None) -> None:
             shapes = json.loads(opened.metadata()["shapes"])
         tensors = load_file(file)
         for name, shape in shapes.items():
-            values, kept = tensors.pop(f"{name}:values"), unpack_bits(tensors.pop(f"{name}:mask"), shape)
+            values = tensors.pop(f"{name}:values")
+            kept = unpack_bits(tensors.pop(f"{name}:mask"), shape)
             tensors[name] = values.new_zeros(shape).masked_scatter_(kept, values)
         save_file(tensors, (out or folder) / file.name.removeprefix("compact-"), metadata={"format": "pt"})
         if out is None:

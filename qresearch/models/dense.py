@@ -54,7 +54,8 @@ class Dense(nn.Module):
 
     def __init__(self, settings: DenseSettings, weights: dict[str, Tensor]) -> None:
         super().__init__()
-        self.settings, self.activation = settings, getattr(nn, settings.activation)()
+        self.settings = settings
+        self.activation = getattr(nn, settings.activation)()
         for name in ("linear.weight", "linear.bias", "residual.weight"):
             self.register_buffer(name.replace(".", "_"), weights.get(name), persistent=False)
 
@@ -135,7 +136,9 @@ def dense_folder(index: int) -> str:
 
 def save_dense(folder: Path, model: nn.Module) -> None:
     for index, layer in enumerate(dense_layers(model)):
-        settings, place, activation = layer.settings, folder / dense_folder(index), type(layer.activation)
+        settings = layer.settings
+        place = folder / dense_folder(index)
+        activation = type(layer.activation)
         stored = {"in_features": settings.in_features, "out_features": settings.out_features, "bias": settings.bias}
         described: dict[str, Any] = stored | {"activation_function": f"{activation.__module__}.{activation.__name__}"}
         if settings.use_residual:  # Older releases of sentence-transformers refuse this key.

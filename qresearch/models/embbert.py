@@ -53,7 +53,9 @@ class EmbBertConfig(PretrainedConfig):
 class NanoEmbedder(nn.Module):
     def __init__(self, config: EmbBertConfig) -> None:
         super().__init__()
-        narrow, wide, self.separator = config.embedding_size, config.hidden_size, config.sep_token_id
+        narrow = config.embedding_size
+        wide = config.hidden_size
+        self.separator = config.sep_token_id
         self.tokens = nn.Embedding(config.vocab_size, narrow)
         self.positions = nn.Embedding(config.max_position_embeddings, narrow)
         self.segments = nn.Embedding(3, wide)
@@ -95,7 +97,8 @@ class EmbBertBlock(nn.Module):
         super().__init__()
         width = config.hidden_size
         self.norm = nn.RMSNorm(width, eps=1e-6)
-        self.query, self.attention_output = nn.Linear(width, width), nn.Linear(width, width)
+        self.query = nn.Linear(width, width)
+        self.attention_output = nn.Linear(width, width)
         self.dropout = nn.Dropout(config.attention_dropout)
         self.convolution = CausalConvolution(width, config.expansion, config.kernel_size)
         self.convolution_output = nn.Linear(width * config.expansion, width)
@@ -139,7 +142,8 @@ class EmbBertPreTrainedModel(PreTrainedModel):
         elif isinstance(module, EmbBertBlock):
             for vector in (module.q1, module.k1, module.q2, module.k2):
                 initialization.normal_(vector, std=0.1)
-        if isinstance(bias := getattr(module, "bias", None), Tensor):
+        bias = getattr(module, "bias", None)
+        if isinstance(bias, Tensor):
             initialization.zeros_(bias)
 
 
@@ -178,7 +182,8 @@ class EmbBertModel(EmbBertPreTrainedModel):
 class EmbBertForSequenceClassification(EmbBertPreTrainedModel):
     def __init__(self, config: EmbBertConfig) -> None:
         super().__init__(config)
-        self.embbert, self.classifier = EmbBertModel(config), nn.Linear(config.hidden_size, config.num_labels)
+        self.embbert = EmbBertModel(config)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
     def forward(
@@ -196,7 +201,8 @@ class EmbBertForMaskedLM(EmbBertPreTrainedModel):
 
     def __init__(self, config: EmbBertConfig) -> None:
         super().__init__(config)
-        self.embbert, self.narrow = EmbBertModel(config), nn.Linear(config.hidden_size, config.embedding_size)
+        self.embbert = EmbBertModel(config)
+        self.narrow = nn.Linear(config.hidden_size, config.embedding_size)
         self.decoder = nn.Linear(config.embedding_size, config.vocab_size)
         self.post_init()
 

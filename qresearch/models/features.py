@@ -21,7 +21,8 @@ from .tokens import Tokens
 @torch.no_grad()
 def in_batches(network: Network, tokens: Tokens, read: Callable[[dict[str, Tensor]], Tensor]) -> np.ndarray:
     "A row of several windows gets the mean of what is read for them."
-    sequences, was_training = tokens.flat, network.training
+    sequences = tokens.flat
+    was_training = network.training
     batches = sequences.sorted_batches(2048 if network.device.type == "cpu" else 16384)
     with network.eval().running():
         parts = [read(sequences.batch(rows, network.device)).float().cpu() for rows in batches]
@@ -34,7 +35,8 @@ def mean_features(model: nn.Module, tokens: Tokens, matmul: str = "default") -> 
     network = Network(model, matmul=matmul)
 
     def read(batch: dict[str, Tensor]) -> Tensor:
-        states = network.states(lengths := batch.pop("lengths"), batch)[0].float()
+        lengths = batch.pop("lengths")
+        states = network.states(lengths, batch)[0].float()
         return nn.functional.normalize(torch.segment_reduce(states, "sum", lengths=lengths))
 
     return in_batches(network, tokens, read)
@@ -54,9 +56,10 @@ def head_features(model: nn.Module, tokens: Tokens, matmul: str = "default") -> 
 
     def read(batch: dict[str, Tensor]) -> Tensor:
         network(**batch)
-        if (found := seen.pop()).dim() == 2:
-            return found
-        return found[torch.arange(len(found)), batch["lengths"] - 1]  # A padded decoder scores every token.
+        features = seen.pop()
+        if features.dim() == 2:
+            return features
+        return features[torch.arange(len(features)), batch["lengths"] - 1]  # A padded decoder scores every token.
 
     with inputs_to(output_layer(model)) as seen:
         return in_batches(network, tokens, read)

@@ -47,7 +47,8 @@ def usable_threads() -> int:
 @contextmanager
 def limited_threads(most: int) -> Iterator[None]:
     with ExitStack() as stack:
-        if (before := torch.get_num_threads()) > most:
+        before = torch.get_num_threads()
+        if before > most:
             torch.set_num_threads(most)
             stack.callback(torch.set_num_threads, before)
         yield
@@ -92,15 +93,15 @@ class Hardware:
 
     def precision(self, asked: str = "auto") -> str:
         "The precision to train in."
-        if self.kind == "cuda":
-            if asked == "bf16" and self.gpu_generation < 8:
-                raise InputError(f"{self.gpu} cannot train in bf16. Use precision='fp16' or 'fp32'.")
-            return asked if asked != "auto" else "bf16" if self.gpu_generation >= 8 else "fp16"
-        if self.kind != "cpu":
-            return "fp32" if asked == "auto" else asked
-        if asked == "fp16":
+        if asked == "bf16" and self.kind == "cuda" and self.gpu_generation < 8:
+            raise InputError(f"{self.gpu} cannot train in bf16. Use precision='fp16' or 'fp32'.")
+        if asked == "fp16" and self.kind == "cpu":
             raise InputError("precision='fp16' needs a GPU. Use 'fp32', 'bf16' or 'auto'.")
-        return asked if asked != "auto" else "bf16" if {"avx512_bf16", "amx_bf16"} & set(self.cpu_flags) else "fp32"
+        if asked != "auto":
+            return asked
+        if self.kind == "cuda":
+            return "bf16" if self.gpu_generation >= 8 else "fp16"
+        return "bf16" if self.kind == "cpu" and {"avx512_bf16", "amx_bf16"} & set(self.cpu_flags) else "fp32"
 
 
 @cache
@@ -108,9 +109,8 @@ def _processor() -> tuple[str, tuple[str, ...]]:
     lines = (line.partition(":") for line in _read(Path("/proc/cpuinfo")).splitlines())
     facts = {name.strip(): value.strip() for name, _, value in lines}
     flags = (facts.get("flags") or facts.get("Features", "")).split()
-    return facts.get("model name") or platform.processor() or platform.machine(), tuple(
-        flag for flag in _FLAGS if flag in flags
-    )
+    name = facts.get("model name") or platform.processor() or platform.machine()
+    return name, tuple(flag for flag in _FLAGS if flag in flags)
 
 
 def cpu_flags() -> tuple[str, ...]:
@@ -118,16 +118,18 @@ def cpu_flags() -> tuple[str, ...]:
 
 
 def present_devices() -> list[str]:
-    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is None:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
         return ["cpu"]
     numbered = [f"{accelerator.type}:{index}" for index in range(torch.get_device_module(accelerator).device_count())]
     return ["cpu", accelerator.type, *numbered]
 
 
 def detect_hardware(device: str = "auto") -> Hardware:
+    device = str(device)
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    elif (device := str(device)) != "cpu" and device not in present_devices():
+    elif device != "cpu" and device not in present_devices():
         raise InputError(
             f"There is no device {device!r:.40} here, only {listing(present_devices())}. Choose one, or 'auto'."
         )
@@ -160,9 +162,14 @@ def _version(package: str) -> str:
 
 def environment(hardware: Hardware) -> dict[str, Any]:
     "What the numbers depend on, and nothing that names the user or the host."
-    found: dict[str, Any] = {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
-    found |= asdict(hardware) | {"cpu_flags": list(hardware.cpu_flags), "matmul": hardware.matmul}
-    return {**found, "versions": {name: _version(name) for name in _PACKAGES}}
+    return {
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        **asdict(hardware),
+        "cpu_flags": list(hardware.cpu_flags),
+        "matmul": hardware.matmul,
+        "versions": {name: _version(name) for name in _PACKAGES},
+    }
 
 
 def used_memory(device: str) -> int:

@@ -50,14 +50,8 @@ class Head:
 
     @property
     def is_small(self) -> bool:
-        "Whether it is a few layers that each task trains anew, also under LoRA."
+        "Whether it is a few layers that each task trains from scratch, also under LoRA."
         return not (self.gives_vectors or self.predicts_tokens)
-
-    def __eq__(self, other: object) -> bool:
-        return self.name == getattr(other, "name", other)
-
-    def __hash__(self) -> int:
-        return hash(self.name)
 
 # %% ../../nbs/api/models/heads.ipynb #028c658d
 CLASSIFIER = Head(

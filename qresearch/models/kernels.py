@@ -20,7 +20,7 @@ from .hardware import cpu_flags
 from .patches import integer_products
 
 # %% ../../nbs/api/models/kernels.ipynb #43c9d210
-_STARTS = 1 << 20
+_STARTS = 1 << 20  # The places in the long mask at which a mask can start.
 
 
 @lru_cache(maxsize=8)
@@ -33,10 +33,10 @@ def _long_mask(rate: float, dtype: torch.dtype, periods: int) -> Tensor:
 
 def dropout_mask(like: Tensor, rate: float) -> Tensor:
     "What a CPU's dropout multiplies by. It is a view, so keeping it costs nothing."
-    start, count = int(torch.randint(_STARTS, ())), like.numel()
-    return _long_mask(rate, like.dtype, 4 << (count // (3 * _STARTS)).bit_length())[start : start + count].view(
-        like.shape
-    )
+    start = int(torch.randint(_STARTS, ()))
+    count = like.numel()
+    periods = 4 << (count // (3 * _STARTS)).bit_length()  # Few lengths, so that few masks are cached.
+    return _long_mask(rate, like.dtype, periods)[start : start + count].view(like.shape)
 
 
 def dropout(values: Tensor, rate: float) -> Tensor:
@@ -81,7 +81,8 @@ def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:
 
 # %% ../../nbs/api/models/kernels.ipynb #f8562d50
 def _embedding(kept: dict[nn.Module, Tensor], layer: nn.Embedding, ids: Tensor) -> Tensor:
-    weight, unusual = layer.weight, layer.max_norm or layer.scale_grad_by_freq or layer.sparse
+    weight = layer.weight
+    unusual = layer.max_norm or layer.scale_grad_by_freq or layer.sparse
     if unusual or not (weight.is_cpu and weight.is_leaf and weight.requires_grad and torch.is_grad_enabled()):
         return nn.Embedding.forward(layer, ids)
     if layer not in kept:
@@ -106,15 +107,13 @@ def _lent(model: nn.Module, forwards: dict[type, Callable[..., Tensor]]) -> Iter
 def fast_kernels(model: nn.Module, matmul: str) -> Iterator[None]:
     "Run `model` with the cheap dropout and embeddings, and with oneDNN's linear layers if `matmul` is `onednn`."
     forwards: dict[type, Callable[..., Tensor]] = {nn.Dropout: _dropout, nn.Embedding: partial(_embedding, {})}
-    with (
-        _lent(model, forwards | ({nn.Linear: _linear} if matmul == "onednn" else {})),
-        reused_memory(),
-        integer_products(),
-    ):
+    if matmul == "onednn":
+        forwards[nn.Linear] = _linear
+    with _lent(model, forwards), reused_memory(), integer_products():
         yield
 
 
 def lone_kernels(model: nn.Module, matmul: str, tokens: int) -> AbstractContextManager[None]:
-    "For one row's outputs only the products count. On a few dozen tokens oneDNN is the faster on Intel's CPUs too."
+    "For one row's outputs only the matmuls count. On a few dozen tokens oneDNN is the faster on Intel's CPUs too."
     few = 12 <= tokens <= 48 and torch.backends.mkldnn.is_available() and "avx512f" in cpu_flags()
     return _lent(model, {nn.Linear: _linear}) if matmul == "onednn" or few else nullcontext()

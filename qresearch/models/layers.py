@@ -21,12 +21,6 @@ from transformers.pytorch_utils import Conv1D
 from ..config.process import replaced
 from .architectures import ARCHITECTURES, Architecture
 
-# %% ../../nbs/api/models/layers.ipynb #4942fa7b
-def __getattr__(name: str) -> Any:  # Until all import these from `heads`.
-    if name not in ("HEADS", "head_of", "head_among"):
-        raise AttributeError(name)
-    return getattr(__import__("importlib").import_module("qresearch.models.heads"), name)
-
 # %% ../../nbs/api/models/layers.ipynb #f890d719
 @torch.no_grad()
 def start_new_tokens(model: PreTrainedModel, first: int, end: int) -> None:
@@ -45,13 +39,14 @@ def unwrap(model: nn.Module) -> PreTrainedModel:
 
 
 def architecture_of(model: nn.Module) -> Architecture | None:
-    return ARCHITECTURES.get(model.config.model_type) if isinstance(model := unwrap(model), PreTrainedModel) else None
+    model = unwrap(model)
+    return ARCHITECTURES.get(model.config.model_type) if isinstance(model, PreTrainedModel) else None
 
 
 def is_causal(model: nn.Module) -> bool:
     "Whether `model` is a decoder, whose classifier reads the last token."
-    if found := architecture_of(model):
-        return found.causal
+    if architecture := architecture_of(model):
+        return architecture.causal
     if flags := [module.is_causal for module in model.modules() if hasattr(module, "is_causal")]:
         return any(flags)
     kind = type(unwrap(model).config)
@@ -64,12 +59,13 @@ def blocks(model: nn.Module) -> nn.ModuleList:
     if architecture := architecture_of(model):
         return base.get_submodule(architecture.blocks)
     lists = [module for module in base.modules() if isinstance(module, nn.ModuleList)]
-    return max(lists, key=lambda found: sum(p.numel() for p in found.parameters()), default=nn.ModuleList())
+    return max(lists, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=nn.ModuleList())
 
 # %% ../../nbs/api/models/layers.ipynb #dbf77207
 def head_names(model: nn.Module) -> list[str]:
     "The names of the modules that make up the head; none for a bare body, or a module that is no transformer."
-    if getattr(model := unwrap(model), "base_model", model) is model:
+    model = unwrap(model)
+    if getattr(model, "base_model", model) is model:
         is_embedder = hasattr(getattr(model, "config", None), "sentence_pooling")
         return ["pooler"] if is_embedder and getattr(model, "pooler", None) is not None else []
     names = [

@@ -11,7 +11,7 @@ import copy
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
@@ -23,7 +23,7 @@ from tokenizers import normalizers
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.errors import InputError, cause, listing
-from ..config.files import DESCRIPTION, FORMAT, Result, atomic_write, write_json
+from ..config.files import DESCRIPTION, FORMAT, atomic_write, write_json
 from ..config.hub import hub_or_cache
 from ..data.labels import label_ids
 from .compact import compact_folder, expand_folder, is_compact
@@ -46,7 +46,8 @@ def label_order(known: list[str] | None, wanted: list[str]) -> list[int] | None:
 
 def check_problem_type(source: Source, wanted: str | None = None) -> None:
     "Refuse a head whose outputs are not one choice among its labels, nor one score, unless that is `wanted`."
-    if source.labels and (kind := source.config.problem_type) not in (None, wanted or "single_label_classification"):
+    kind = source.config.problem_type
+    if source.labels and kind not in (None, wanted or "single_label_classification"):
         raise InputError(
             f"{source.location} has problem_type={kind!r}, so its {len(source.labels)} outputs do not mean what they "
             f"must for {wanted or 'one label or score for each row'}. Fine-tune it, or name another model."
@@ -59,20 +60,21 @@ def require_head(source: Source, labels: list[str], role: str, problem_type: str
         return require_labels(source, labels, role, problem_type)
     if not source.has_head:
         raise InputError(
-            f"{role} needs a finished model, but {source.location} is not trained as {source.head.purpose}. "
+            f"{role} needs a fine-tuned model, but {source.location} is not trained as {source.head.purpose}. "
             "Fine-tune it first, and name that run."
         )
     return []
 
 
 def require_labels(source: Source, wanted: list[str], role: str, problem_type: str | None = None) -> list[int]:
-    "As `label_order`, for a model that must be finished."
+    "As `label_order`, for a model that must be fine-tuned."
     check_problem_type(source, problem_type)
-    if (order := label_order(source.labels, wanted)) is not None:
+    order = label_order(source.labels, wanted)
+    if order is not None:
         return order
     if source.labels is None:
         raise InputError(
-            f"{role} needs a finished model, but {source.location} has no trained head. "
+            f"{role} needs a fine-tuned model, but {source.location} has no trained head. "
             "Fine-tune it first, and name that run."
         )
     has, needs = (f"the labels {listing(labels)}" if labels else "scores" for labels in (source.labels, wanted))
@@ -101,7 +103,9 @@ def fold_head(model: PreTrainedModel, relevant: int) -> None:
     for name, values in list(layer.named_parameters()):
         setattr(layer, name, torch.nn.Parameter((values[relevant] - values[1 - relevant])[None]))
     layer.out_features = model.num_labels = 1
-    model.config.id2label, model.config.label2id, model.config.problem_type = {0: "score"}, {"score": 0}, "regression"
+    model.config.id2label = {0: "score"}
+    model.config.label2id = {"score": 0}
+    model.config.problem_type = "regression"
 
 # %% ../../nbs/api/models/loading.ipynb #8cbc807c
 @contextmanager
@@ -163,9 +167,10 @@ def _from_pretrained(source: Source, config: Any, **options: Any) -> PreTrainedM
     # An embedder does not use its pooler, and a head for answer tokens is made afterwards.
     needs_head = source.has_head and not (source.head.gives_vectors or source.answer_tokens)
     absent = [*loaded["missing_keys"], *(item[0] for item in loaded["mismatched_keys"])]
-    if lacking := sorted(
+    lacking = sorted(
         key for key in absent if not key.startswith(heads) or (needs_head and key in loaded["missing_keys"])
-    ):
+    )
+    if lacking:
         raise InputError(
             f"{source.location} lacks weights of the right shape for {listing(lacking, 3)}. "
             "Check that its config.json belongs to its weights."
@@ -177,7 +182,8 @@ def _from_pretrained(source: Source, config: Any, **options: Any) -> PreTrainedM
 
 def stored_dense(source: Source) -> list[Dense]:
     "An embedder's Dense layers."
-    settings, width = dense_settings(source.config), getattr(source.config, "hidden_size", None)
+    settings = dense_settings(source.config)
+    width = getattr(source.config, "hidden_size", None)
     for layer in settings:
         if layer.in_features != width:
             raise InputError(
@@ -190,6 +196,30 @@ def stored_dense(source: Source) -> list[Dense]:
     return [load_dense(layer, file) for layer, file in zip(settings, source.dense_files(), strict=True)]
 
 
+def _labelled_config(source: Source, labels: list[str], spare_labels: bool) -> tuple[Any, list[int] | None]:
+    "The config for `labels`, and the saved head's row for each output; `None` if the head must start afresh."
+    known = source.labels or []
+    order = label_order(source.labels, labels)
+    if order and len(order) > max(len(labels), 1) and not spare_labels:
+        order = None
+    spare = [known[index] for index in (order or [])[len(labels) :]] if labels else []
+    config = source.with_labels(labels + spare or ["score"]).config
+    if source.head.per_text:
+        config.problem_type = "single_label_classification" if labels else "regression"
+    return config, order
+
+
+def _placement(source: Source, device: str, quantization: Any) -> dict[str, Any]:
+    "The options of `from_pretrained` that quantize a model and place it."
+    options = {"quantization_config": quantization} if quantization else {}
+    if quantization or source.is_quantized:
+        import_bitsandbytes()
+        options["device_map"] = {"": torch.cuda.current_device() if device == "cuda" else device}
+    if source.device_map and not source.blank:
+        options["device_map"] = source.device_map
+    return options
+
+
 def load_model(
     source: Source,
     labels: list[str] | None = None,
@@ -199,26 +229,18 @@ def load_model(
 ) -> PreTrainedModel:
     """The model of `source`, as saved or for `labels`. A head for other labels is replaced by a fresh one, unless it
     only has more of them and `spare_labels` allows that."""
-    config, known = copy.deepcopy(source.config), source.labels
+    config = copy.deepcopy(source.config)
     folds = source.relevant_output is not None and config.num_labels == 2
-    labels = labels if source.head.labelled and not folds else None
+    if folds or not source.head.labelled:
+        labels = None
+    order = None
+    if labels is not None:
+        config, order = _labelled_config(source, labels, spare_labels)
     if source.head.fixed_outputs:
         config.num_labels = source.head.fixed_outputs
-    order = None if labels is None else label_order(known, labels)
-    if labels is not None:
-        if order and len(order) > max(len(labels), 1) and not spare_labels:
-            order = None
-        names = [*labels, *((known or [])[index] for index in (order or [])[len(labels) :])] if labels else ["score"]
-        config = source.with_labels(names).config
-    if labels is not None and source.head.per_text:
-        config.problem_type = "single_label_classification" if labels else "regression"
-    options = {"quantization_config": quantization} if quantization else {}
-    if quantization or getattr(config, "quantization_config", None):
-        import_bitsandbytes()
-        options["device_map"] = {"": torch.cuda.current_device() if device == "cuda" else device}
-    if source.device_map and not source.blank:
-        options["device_map"] = source.device_map
-    if padding := pads_beyond_table(config) and config.pad_token_id:
+    options = _placement(source, device, quantization)
+    padding = config.pad_token_id if pads_beyond_table(config) else None
+    if padding:
         config.pad_token_id = None
     model = _from_pretrained(source, config, **options)
     if source.answer_tokens:
@@ -240,7 +262,9 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     if source.static_files:
         return source.static_files.tokenizer()
     try:
-        location, options, base = source.location, source.options, source.saved.get("base", {})
+        location = source.location
+        options = source.options
+        base = source.saved.get("base", {})
         if base.get("foreign") and not Path(location, "tokenizer_config.json").is_file():
             location = base["name"]
         with hub_or_cache(not os.path.isdir(location)):
@@ -291,14 +315,18 @@ def fitted_tokenizer(tokenizer: PreTrainedTokenizerBase, source: Source) -> PreT
     return tokenizer
 
 # %% ../../nbs/api/models/loading.ipynb #e176166e
-def save_description(folder: Path, tokenizer: PreTrainedTokenizerBase, about: dict[str, Any]) -> None:
+def save_description(folder: Path, tokenizer: PreTrainedTokenizerBase, about: Mapping[str, Any]) -> None:
     "What every variant has beside its weights."
     tokenizer.save_pretrained(folder)
-    write_json(folder / DESCRIPTION, {"format": FORMAT} | about)
+    write_json(folder / DESCRIPTION, {"format": FORMAT, **about})
 
 
 def save_model(
-    folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, about: Result, compact: bool = False
+    folder: Path,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    about: Mapping[str, Any],
+    compact: bool = False,
 ) -> None:
     with atomic_write(folder) as draft:
         model.save_pretrained(draft)

@@ -42,7 +42,8 @@ def bare_model(model: Any) -> nn.Module:
 
 def describe_model(model: Any, tokenizer: Any) -> tuple[Source, PreTrainedTokenizerBase]:
     "`model` as a `Source`, and a copy of its `tokenizer`."
-    inner = unwrap(model := bare_model(model))
+    model = bare_model(model)
+    inner = unwrap(model)
     if not isinstance(inner, PreTrainedModel):
         raise InputError(
             f"This needs a transformers model, which a {type(model).__name__} is not. Any module can be pruned by "
@@ -64,7 +65,8 @@ def borrowed(source: Source) -> Iterator[None]:
         yield
         return
     with evaluating(source.loaded), ExitStack() as stack:
-        if hasattr(config := unwrap(source.loaded).config, "pad_token_id"):
+        config = unwrap(source.loaded).config
+        if hasattr(config, "pad_token_id"):
             stack.enter_context(replaced(config, "pad_token_id", source.config.pad_token_id))
         yield
 

@@ -47,8 +47,8 @@ class _LastLayer:
             return args, kwargs
         try:
             block.forward(*args, **kwargs, stop_at_keys=True)
-        except KeysAndValues as found:
-            kwargs = kwargs | {"context": (found.key, found.value)}
+        except KeysAndValues as stopped:
+            kwargs = kwargs | {"context": (stopped.key, stopped.value)}
         rows = kwargs["layout"].classified
         if kwargs.get("position_embeddings") is not None:
             kwargs["position_embeddings"] = tuple(part[:, rows] for part in kwargs["position_embeddings"])
@@ -85,6 +85,10 @@ def _as_tokens(ids: list[list[int]], types: list[list[int]] | None) -> Tokens:
     return Tokens(flat, np.fromiter(map(len, ids), np.int64), np.zeros(len(ids), bool))
 
 
+_CPU_BATCH_TOKENS = 768  # Short batches keep the activations in the cache.
+_GPU_BATCH_TOKENS = 16384
+
+
 class Network(nn.Module):
     """A model's outputs for a ragged batch. Call it inside `with network.running():`. Without `matmul`, the kernels
     stay torch's."""
@@ -97,7 +101,9 @@ class Network(nn.Module):
         if len(set(spread.values())) > 1:  # The Trainer leaves a model with this attribute where it is.
             self.hf_device_map = spread
         self.packed = packing and can_pack(model) and len(set(spread.values())) < 2  # A layout lives on one device.
-        self.training, self._running, self._stock = model.training, False, unwrap(model).config._attn_implementation
+        self.training = model.training
+        self._running = False
+        self._stock = unwrap(model).config._attn_implementation
 
     @property
     def path(self) -> str:
@@ -136,20 +142,22 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def outputs(self, tokens: Tokens) -> np.ndarray:
-        "The outputs of all the rows, in their order. Short batches keep a CPU's activations in its cache."
-        found = self.blank(tokens)
+        "The outputs of all the rows, in their order."
+        outputs = self.blank(tokens)
         table = getattr(unwrap(self.model).get_input_embeddings(), "num_embeddings", np.inf)
-        if len(tokens) and (highest := tokens.fields["input_ids"].max()) >= table:
+        highest = tokens.fields["input_ids"].max() if len(tokens) else 0
+        if highest >= table:
             raise InputError(
                 f"The tokenizer gives the token {highest}, but the model has embeddings for only {table}. Fine-tune it "
                 "with qr.run, which adds the rows."
             )
-        lone, device = int(tokens.lengths[0]) if len(tokens) == 1 and not self._quantized else 0, self.device
+        lone = int(tokens.lengths[0]) if len(tokens) == 1 and not self._quantized else 0
+        device = self.device
         with evaluating(self), self.running(lone), torch.inference_mode() if lone and self.packed else nullcontext():
-            for rows in tokens.sorted_batches(768 if device.type == "cpu" else 16384):
+            for rows in tokens.sorted_batches(_CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS):
                 batch = self(**tokens.batch(rows, device)).cpu().numpy()
-                found[rows, : batch.shape[1]] = batch
-        return found
+                outputs[rows, : batch.shape[1]] = batch
+        return outputs
 
     def logits(self, ids: list[list[int]], types: list[list[int]] | None) -> list[np.ndarray]:
         "As a runner of `qresearch.serving`: the outputs of each row."
@@ -161,7 +169,8 @@ class Network(nn.Module):
         config = unwrap(self.model).config
         fed = {name: row for name, row in tokens.items() if name in (*MODEL_FIELDS, "inputs_embeds")}
         if self.packed:
-            device, sizes = next(iter(fed.values())).device, lengths.cpu().numpy()
+            device = next(iter(fed.values())).device
+            sizes = lengths.cpu().numpy()
             filler = filler_for(int(sizes.sum())) if device.type == "cpu" and torch.is_autocast_enabled("cpu") else 0
             if filler:
                 fed = {name: torch.cat([row, row.new_zeros(filler, *row.shape[1:])]) for name, row in fed.items()}
@@ -232,7 +241,8 @@ class Classifier(Network):
         "With `windows`, that many sequences in turn are one row."
         if windows:
             return self._pooled(lengths, tokens, windows, rule)
-        model, inputs = unwrap(self.model), self.inputs(lengths, tokens)
+        model = unwrap(self.model)
+        inputs = self.inputs(lengths, tokens)
         if not (self.packed and inputs["layout"].causal):
             return model(**inputs).logits.float()
         states = model.base_model(**inputs, use_cache=False).last_hidden_state
@@ -249,7 +259,8 @@ class _TokenNetwork(Network):
 
     def through_head(self, states: Tensor, body_output: type) -> Any:
         "The model's output for the `[tokens, width]` last `states`."
-        model, called = unwrap(self.model), []
+        model = unwrap(self.model)
+        called = []
 
         def hand_back(*_: Any, **__: Any) -> Any:
             called.append(True)
@@ -272,8 +283,8 @@ class SpanFinder(_TokenNetwork):
         return np.full((len(tokens), tokens.lengths.max(initial=0), 2), RULED_OUT, np.float32)
 
     def forward(self, lengths: Tensor, **tokens: Tensor) -> Tensor:
-        found = self.through_head(*self.states(lengths, tokens))
-        logits = torch.stack([found.start_logits[0], found.end_logits[0]], 1).float()
+        output = self.through_head(*self.states(lengths, tokens))
+        logits = torch.stack([output.start_logits[0], output.end_logits[0]], 1).float()
         logits = logits.masked_fill(tokens["allowed"][:, None] == 0, RULED_OUT)
         return nn.utils.rnn.pad_sequence(list(logits.split(lengths.tolist())), True, RULED_OUT)
 
@@ -308,7 +319,7 @@ class Embedder(Network):
         return vectors
 
 # %% ../../nbs/api/models/networks.ipynb #9e37bbc3
-LOGITS_AT_ONCE = 2**24
+LOGITS_AT_ONCE = 2**24  # 64 MB in fp32.
 
 
 def reply_batches(replies: list[Reply], rows: int) -> Iterator[list[Reply]]:
@@ -320,7 +331,8 @@ def reply_batches(replies: list[Reply], rows: int) -> Iterator[list[Reply]]:
             yield batch
             batch = []
         batch.append(reply)
-    yield from [batch] if batch else []
+    if batch:
+        yield batch
 
 
 class LanguageModel(_TokenNetwork):
@@ -336,24 +348,27 @@ class LanguageModel(_TokenNetwork):
 
         def past_frozen_head(some: Tensor, wanted: Tensor) -> Tensor:
             "The gradient is known at once, so no logits are kept or made again."
-            logits = self.through_head(alone := some.detach().requires_grad_(), body_output).logits[0]
-            slopes, places = logits.detach().float().log_softmax(1), wanted.to(logits.device)[:, None]
-            found = -slopes.gather(1, places)[:, 0].to(some.device)
-            slopes.exp_().scatter_add_(1, places, slopes.new_full(places.shape, -1))
-            (gradient,) = torch.autograd.grad(logits, alone, slopes.to(logits.dtype))
-            return found + ((some - some.detach()) * gradient).sum(1)
+            detached = some.detach().requires_grad_()
+            logits = self.through_head(detached, body_output).logits[0]
+            slopes = logits.detach().float().log_softmax(1)
+            places = wanted.to(logits.device)[:, None]
+            values = -slopes.gather(1, places)[:, 0].to(some.device)
+            slopes.exp_().scatter_add_(1, places, slopes.new_full(places.shape, -1))  # The softmax, less the target.
+            (gradient,) = torch.autograd.grad(logits, detached, slopes.to(logits.dtype))
+            return values + ((some - some.detach()) * gradient).sum(1)
 
         model = unwrap(self.model)
-        size, head = max(1, LOGITS_AT_ONCE // model.config.vocab_size), map(model.get_submodule, head_names(model))
-        lots = zip(states.split(size), targets.split(size), strict=True)
+        size = max(1, LOGITS_AT_ONCE // model.config.vocab_size)
+        head = map(model.get_submodule, head_names(model))
+        chunks = zip(states.split(size), targets.split(size), strict=True)
         if not len(states):
             return states.sum(1).float()
         frozen = not any(parameter.requires_grad for module in head for parameter in module.parameters())
         if frozen and states.requires_grad and states.is_cpu and self.matmul:
-            return torch.cat([past_frozen_head(*lot) for lot in lots])
+            return torch.cat([past_frozen_head(*chunk) for chunk in chunks])
         if len(states) <= size:
             return losses(states, targets)
-        return torch.cat([checkpoint(losses, *lot, use_reentrant=False) for lot in lots])
+        return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
 
     def forward(self, lengths: Tensor, **tokens: Tensor) -> Tensor:
         states, body_output = self.states(lengths, tokens)
@@ -386,7 +401,8 @@ class LanguageModel(_TokenNetwork):
         def over(ids: Tensor, _: Any, **__: Any) -> Tensor:
             return torch.tensor([reply.done for reply in batch], device=ids.device)
 
-        model, prompts = unwrap(self.model.eval()), [torch.tensor(reply.prompt) for reply in batch]
+        model = unwrap(self.model.eval())
+        prompts = [torch.tensor(reply.prompt) for reply in batch]
         pad = partial(nn.utils.rnn.pad_sequence, batch_first=True, padding_side="left")
         plain = GenerationConfig(max_new_tokens=batch[0].most, use_cache=True, pad_token_id=0)
         with replaced(model, "generation_config", plain):  # The checkpoint's own may sample, or penalize repeats.
@@ -396,9 +412,3 @@ class LanguageModel(_TokenNetwork):
                 logits_processor=LogitsProcessorList([choose]),
                 stopping_criteria=StoppingCriteriaList([over]),
             )
-
-
-def __getattr__(name: str) -> Any:  # Until all import it from `heads`.
-    if name != "network_for":
-        raise AttributeError(name)
-    return __import__("importlib").import_module("qresearch.models.heads").network_for

@@ -8,7 +8,7 @@ __all__ = ['MODES', 'USUAL_POOLING', 'Finder', 'pooled', 'read_optional', 'read_
 
 # %% ../../nbs/api/models/pooling.ipynb #c8ceefb3
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -30,12 +30,12 @@ def pooled(states: Tensor, mask: Tensor, mode: str, normalize: bool) -> Tensor:
     "`[rows, width]`, from `[rows, tokens, width]` states and their `attention_mask`."
     real = mask[..., None].to(states.dtype)
     if mode == "max":
-        found = (states - 1e9 * (1 - real)).amax(1)
+        vectors = (states - 1e9 * (1 - real)).amax(1)
     else:
         counted = mask.cumsum(1)[..., None]
         taken = real if mode == "mean" else real * (counted == (1 if mode == "cls" else counted[:, -1:]))
-        found = (states * taken).sum(1) / taken.sum(1)
-    return nn.functional.normalize(found, dim=1) if normalize else found
+        vectors = (states * taken).sum(1) / taken.sum(1)
+    return nn.functional.normalize(vectors, dim=1) if normalize else vectors
 
 # %% ../../nbs/api/models/pooling.ipynb #5ec50ae3
 Finder = Callable[[str], str | None]  # The path of one of a model's files, if it has that file.
@@ -76,10 +76,8 @@ def _prompts(own: dict[str, Any]) -> dict[str, str]:
 
 
 def _transformer_settings(find: Finder, name: str, pooling_folder: str, has_prompts: bool) -> dict[str, Any]:
-    pooling, body = (
-        read_optional(find, f"{pooling_folder}config.json"),
-        read_optional(find, "sentence_bert_config.json"),
-    )
+    pooling = read_optional(find, f"{pooling_folder}config.json")
+    body = read_optional(find, "sentence_bert_config.json")
     mode = _pooling_mode(pooling)
     if mode not in MODES:
         _refuse(name, f"pools by {mode!r}, and we know {listing(MODES)}")
@@ -101,7 +99,8 @@ def _static_settings(find: Finder, folder: str) -> dict[str, Any]:
 
 def _after_pooling(find: Finder, name: str, modules: list[tuple[str, str]]) -> tuple[bool, list[DenseSettings]]:
     "Whether the pooled vector is normalised at once, and the Dense layers that follow."
-    normalize, layers = False, list[DenseSettings]()
+    normalize = False
+    layers = list[DenseSettings]()
     for kind, folder in modules:
         if kind == "Dense":
             layers.append(read_dense_settings(read_optional(find, f"{folder}config.json"), name))
@@ -120,8 +119,10 @@ def read_sentence_files(find: Finder, name: str) -> dict[str, Any]:
     modules = read_modules(find)
     if not modules:
         return {}
-    kinds, own = [kind for kind, _ in modules], read_optional(find, "config_sentence_transformers.json")
-    prompts, similarity = _prompts(own), own.get("similarity_fn_name") or "cosine"
+    kinds = [kind for kind, _ in modules]
+    own = read_optional(find, "config_sentence_transformers.json")
+    prompts = _prompts(own)
+    similarity = own.get("similarity_fn_name") or "cosine"
     if kinds[0] == "StaticEmbedding":
         settings, rest = _static_settings(find, modules[0][1]), modules[1:]
     elif kinds[:2] == ["Transformer", "Pooling"]:
@@ -144,7 +145,7 @@ def read_sentence_files(find: Finder, name: str) -> dict[str, Any]:
     }
 
 # %% ../../nbs/api/models/pooling.ipynb #fc193b49
-def _write_transformer(folder: Path, about: dict[str, Any], width: int) -> list[tuple[str, str]]:
+def _write_transformer(folder: Path, about: Mapping[str, Any], width: int) -> list[tuple[str, str]]:
     flags = {f"pooling_mode_{older}": mode == about["pooling"]["mode"] for mode, older in MODES.items()}
     write_json(folder / "1_Pooling/config.json", {"word_embedding_dimension": width} | flags)
     body = {"max_seq_length": about["max_length"], "do_lower_case": about.get("lower_case", False)}
@@ -152,7 +153,7 @@ def _write_transformer(folder: Path, about: dict[str, Any], width: int) -> list[
     return [("Transformer", ""), ("Pooling", "1_Pooling")]
 
 
-def _write_static(folder: Path, about: dict[str, Any]) -> list[tuple[str, str]]:
+def _write_static(folder: Path, about: Mapping[str, Any]) -> list[tuple[str, str]]:
     "Its only length limit is its tokenizer's."
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     side = read_json(folder / "tokenizer_config.json").get("truncation_side", "right")
@@ -161,7 +162,7 @@ def _write_static(folder: Path, about: dict[str, Any]) -> list[tuple[str, str]]:
     return [("StaticEmbedding", "")]
 
 
-def write_sentence_files(folder: Path, about: dict[str, Any], width: int) -> None:
+def write_sentence_files(folder: Path, about: Mapping[str, Any], width: int) -> None:
     "`width` is that of the model's vectors."
     layers = about.get("dense", [])
     if about.get("static"):

@@ -41,7 +41,7 @@ from .architectures import ARCHITECTURES, first_position
 from .dense import dense_folder, dense_settings
 from .heads import EMBEDDER, HEADS, Head, head_among, head_for_body
 from .layers import is_causal, unwrap
-from .pooling import USUAL_POOLING, Finder, read_modules, read_sentence_files
+from .pooling import USUAL_POOLING, Finder, read_modules, read_optional, read_sentence_files
 from .static_embedding import StaticEmbeddingConfig, StaticFiles
 from .surgery import fitted_class
 
@@ -75,28 +75,24 @@ def pads_beyond_table(config: PretrainedConfig) -> bool:
 
 @dataclass(frozen=True)
 class Source:
-    """`location` is a Hub id or a folder. `revision` is the Hub's commit, or a hash of the folder's weights.
+    "A checkpoint, and how to load it."
 
-    The rest says how to load it: with the head `wanted`, with rows for the tokens in the range `new_rows`, `blank` for
-    random weights, and spread over GPUs by `device_map`. A model in memory is `loaded` already. An embedder is
-    `unpooled` if it was never trained as one, and has `static_files` if it is a table without a config. A reranker
-    with two logits has a `relevant_output`, and is loaded with their difference as its one output. One that is a
-    language model has `answer_tokens`, for yes and perhaps for no: its output is the difference of their logits."""
-
-    location: str
-    revision: str
+    location: str  # A Hub id or a folder.
+    revision: str  # The Hub's commit, or a hash of the folder's weights.
     config: PretrainedConfig
-    saved: dict[str, Any]
+    saved: dict[str, Any]  # Its qresearch.json, if it is a variant of a run.
     trust_remote_code: bool = False
-    wanted: Head | None = None
-    new_rows: tuple[int, int] | None = None
-    blank: bool = False
+    wanted: Head | None = None  # To load in place of its own head.
+    new_rows: tuple[int, int] | None = None  # The range of the tokens that need new embeddings.
+    blank: bool = False  # Load it with random weights.
     device_map: str | None = None
-    loaded: Any = None
-    unpooled: bool = False
-    static_files: StaticFiles | None = None
-    relevant_output: int | None = None
-    answer_tokens: tuple[int, ...] = ()
+    loaded: Any = None  # The model itself, if it is in memory.
+    unpooled: bool = False  # It is loaded as an embedder, and was never trained as one.
+    static_files: StaticFiles | None = None  # Of a static-embedding model without a config.
+    relevant_output: int | None = None  # Of a reranker's two logits. Their difference is its score.
+    answer_tokens: tuple[
+        int, ...
+    ] = ()  # For yes and perhaps no, if it is a language model that reranks by their logits.
 
     @property
     def head(self) -> Head:
@@ -105,7 +101,6 @@ class Source:
 
     def with_head(self, head: Head) -> "Source":
         "To be loaded with that `head`. An embedder keeps its own pooling."
-        head = HEADS.get(head, head)  # type: ignore[call-overload]
         if head.gives_vectors == hasattr(self.config, "sentence_pooling"):
             return replace(self, wanted=head)
         config = copy.deepcopy(self.config)
@@ -180,12 +175,12 @@ class Source:
 
     @property
     def labels(self) -> list[str] | None:
-        "The classes of a finished classifier or tagger, none for a regressor, and `None` if it has no such head."
+        "The classes of a fine-tuned classifier or tagger, none for a regressor, and `None` if it has no such head."
         if not (self.head.labelled and self.has_head):
             return None
-        if self.relevant_output is not None:
+        if self.relevant_output is not None or self.config.num_labels < 2:
             return []
-        return [self.config.id2label[index] for index in range(self.config.num_labels)] * (self.config.num_labels > 1)
+        return [self.config.id2label[index] for index in range(self.config.num_labels)]
 
     @property
     def longest(self) -> int | None:
@@ -199,7 +194,7 @@ class Source:
             return {}
         architecture = ARCHITECTURES.get(self.config.model_type)
         if architecture and "objective" in self.saved and "skipped_id" not in self.saved:
-            return {}  # A run of the first defaults was trained to read its very last token.
+            return {}  # A variant without that key was trained to read its very last token.
         causal = architecture.causal if architecture else is_causal(self.skeleton())
         return {"skipped_id": self.config.pad_token_id} if causal else {}
 
@@ -210,7 +205,8 @@ class Source:
 
     def with_labels(self, names: list[str]) -> "Source":
         config = copy.deepcopy(self.config)
-        config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
+        config.id2label = dict(enumerate(names))
+        config.label2id = {name: index for index, name in enumerate(names)}
         return replace(self, config=config)
 
     def numbered_like(self, labels: list[str]) -> "Source":
@@ -222,7 +218,7 @@ class Source:
         "Whether it is a sentence-transformers model that was trained to be read by the mean of its tokens."
         if self.blank or self.saved or head_among(self.config.architectures or ()):
             return False
-        pooling = read_json(Path(file)) if (file := self.optional_file("1_Pooling/config.json")) else {}
+        pooling = read_optional(self.optional_file, "1_Pooling/config.json")
         return bool(pooling.get("pooling_mode_mean_tokens")) or pooling.get("pooling_mode") == "mean"
 
     def skeleton(self) -> PreTrainedModel:
@@ -234,7 +230,8 @@ class Source:
             config.vocab_size = config.pad_token_id + 1
         with torch.device("meta"):
             model = self.head.loader.from_config(config, trust_remote_code=self.trust_remote_code)
-            return model if (fitted := fitted_class(type(model), config)) is type(model) else fitted(config)
+            fitted = fitted_class(type(model), config)
+            return model if fitted is type(model) else fitted(config)
 
     def files(self) -> list[Path]:
         "The weight files; a Hub model's once it has been loaded."
@@ -255,11 +252,13 @@ class Source:
             if file.suffix != ".safetensors" or file.name.startswith("compact-"):
                 return True
             with safe_open(file, "pt") as stored:
-                matrices = (found for found in map(stored.get_tensor, stored.keys()) if found.dim() == 2)
-                if any(
-                    found.is_floating_point() and found.count_nonzero() < 0.99 * found.numel() for found in matrices
-                ):
-                    return True
+                for weight in map(stored.get_tensor, stored.keys()):
+                    if (
+                        weight.dim() == 2
+                        and weight.is_floating_point()
+                        and weight.count_nonzero() < 0.99 * weight.numel()
+                    ):
+                        return True
         return False
 
 # %% ../../nbs/api/models/source.ipynb #2c3cd8ec
@@ -296,7 +295,8 @@ def _keep_from_fetching(config: PretrainedConfig, name: str, trusted: bool) -> N
 
 def _peft_adapter(folder: Path, trust_remote_code: bool) -> Source:
     "A folder as peft saves it, described as an adapter of ours is."
-    settings, file = read_json(folder / _ADAPTER), folder / "adapter_model.safetensors"
+    settings = read_json(folder / _ADAPTER)
+    file = folder / "adapter_model.safetensors"
     name = settings.get("base_model_name_or_path")
     if settings.get("peft_type") != "LORA" or not file.is_file() or not name:
         raise InputError(
@@ -350,41 +350,55 @@ def _own_static(folder: Path) -> bool:
     return file.is_file() and StaticEmbeddingConfig.model_type.encode() in file.read_bytes()
 
 
+def _cannot_open(name: str, error: Exception) -> InputError:
+    advice = "Give a model's id on the Hugging Face Hub, a folder, or an earlier run; a gated model needs HF_TOKEN."
+    if "trust_remote_code" in str(error):
+        advice = "Give trust_remote_code=True if you trust it."
+    return InputError(f"Cannot open the model {name!r} ({cause(error)}). {advice}")
+
+
+def _in_folder(folder: Path, name: str, trusted: bool) -> Source:
+    static = None if _own_static(folder) else _published_static(str(folder), None)
+    if static:
+        return static
+    _check_holds_model(folder)
+    saved = read_stored(folder / DESCRIPTION)
+    if (folder / _ADAPTER).is_file() and not saved:
+        return _peft_adapter(folder, trusted)
+    try:
+        config = AutoConfig.from_pretrained(str(folder), trust_remote_code=trusted)
+    except Exception as error:  # The config classes share no kind of error.
+        raise _cannot_open(name, error) from None
+    _keep_from_fetching(config, name, trusted)
+    revision = content_hash(weight_files(folder))
+    return Source(str(folder), revision, config, saved, trusted, device_map=saved.get("device_map"))
+
+
+def _on_hub(name: str, revision: str | None, trusted: bool) -> Source:
+    could_be_an_id = not name.startswith(("/", ".", "~"))
+    try:
+        with hub_or_cache(could_be_an_id):
+            # The cache names a snapshot by its commit. Every other file comes from the same.
+            commit = Path(cached_file(name, "config.json", revision=revision)).parent.name
+            config = AutoConfig.from_pretrained(name, trust_remote_code=trusted, revision=commit)
+    except Exception as error:  # The network, the Hub and the config classes share no kind of error.
+        with suppress(OSError, HFValidationError):  # Then the first error says why.
+            static = _published_static(name, revision) if could_be_an_id else None
+            if static:
+                return static
+        raise _cannot_open(name, error) from None
+    _keep_from_fetching(config, name, trusted)
+    return Source(name, commit, config, {}, trusted)
+
+
 def find_model(
     name: str, trust_remote_code: bool = False, revision: str | None = None, verified: bool = False
 ) -> Source:
     "The model that `name` means: an earlier run, a folder, or a Hub id. A `verified` folder's checksums are not read."
     path = Path(name).expanduser()
-    folder = _model_folder(path) if os.path.isdir(path) else None
-    if folder and not verified:
+    if not os.path.isdir(path):
+        return _on_hub(name, revision, trust_remote_code)
+    folder = _model_folder(path)
+    if not verified:
         check_intact(folder)
-    if folder and not _own_static(folder) and (static := _published_static(str(folder), None)):
-        return static
-    if folder:
-        _check_holds_model(folder)
-    if folder and (folder / _ADAPTER).is_file() and not read_stored(folder / DESCRIPTION):
-        return _peft_adapter(folder, trust_remote_code)
-    location = str(folder or name)
-    try:
-        with hub_or_cache(folder is None and not name.startswith(("/", ".", "~"))):
-            file = cached_file(location, "config.json", revision=None if folder else revision)
-            commit = Path(file).parent.name  # The cache names a snapshot by it. Every other file comes from the same.
-            config = AutoConfig.from_pretrained(
-                location, trust_remote_code=trust_remote_code, revision=None if folder else commit
-            )
-    except Exception as error:  # The network, the Hub and the config classes share no kind of error.
-        if folder is None and not name.startswith(("/", ".", "~")):
-            with suppress(OSError, HFValidationError):  # Then the first error says why.
-                if static := _published_static(name, revision):
-                    return static
-        advice = (
-            "Give trust_remote_code=True if you trust it."
-            if "trust_remote_code" in str(error)
-            else "Give a model's id on the Hugging Face Hub, a folder, or an earlier run; a gated model needs HF_TOKEN."
-        )
-        raise InputError(f"Cannot open the model {name!r} ({cause(error)}). {advice}") from None
-    _keep_from_fetching(config, name, trust_remote_code)
-    if folder:
-        saved, revision = read_stored(folder / DESCRIPTION), content_hash(weight_files(folder))
-        return Source(location, revision, config, saved, trust_remote_code, device_map=saved.get("device_map"))
-    return Source(location, commit, config, {}, trust_remote_code)
+    return _in_folder(folder, name, trust_remote_code)

@@ -65,7 +65,8 @@ class Recurrence(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.gates, self.bias = nn.Embedding(4 * outputs, inputs + outputs), nn.Parameter(torch.zeros(4 * outputs))
+        self.gates = nn.Embedding(4 * outputs, inputs + outputs)
+        self.bias = nn.Parameter(torch.zeros(4 * outputs))
 
     def scan(self, vectors: Tensor, of_vector: Tensor, of_state: Tensor, bias: Tensor) -> Tensor:
         start = vectors.new_zeros(1, len(vectors), of_state.shape[1])
@@ -75,12 +76,14 @@ class Recurrence(nn.Module):
             return torch.lstm(vectors, (start, start), weights, True, 1, 0.0, torch.is_grad_enabled(), False, True)[0]
 
     def forward(self, vectors: Tensor) -> Tensor:
-        weights, width = self.gates(torch.arange(len(self.bias), device=vectors.device)), vectors.shape[2]
+        weights = self.gates(torch.arange(len(self.bias), device=vectors.device))
+        width = vectors.shape[2]
         return self.scan(vectors, weights[:, :width], weights[:, width:], self.bias).relu()
 
 
 class StaticPreTrainedModel(PreTrainedModel):
-    config_class, base_model_prefix = StaticConfig, "static"
+    config_class = StaticConfig
+    base_model_prefix = "static"
 
 
 class StaticModel(StaticPreTrainedModel):
@@ -89,13 +92,15 @@ class StaticModel(StaticPreTrainedModel):
     def __init__(self, config: StaticConfig) -> None:
         super().__init__(config)
         narrow, wide = config.embedding_size, config.channels
-        self.tokens, self.dropout = nn.Embedding(config.vocab_size, narrow), nn.Dropout(config.dropout)
+        self.tokens = nn.Embedding(config.vocab_size, narrow)
+        self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList([Convolution(narrow, wide)] if config.num_hidden_layers else [])
         if config.recurrent:
             self.forwards, self.backwards = (Recurrence(narrow, config.hidden_size) for _ in range(2))
         self.width = config.hidden_size if config.type_vocab_size else narrow + wide
         if config.type_vocab_size:
-            self.marks, self.compare = nn.Embedding(2, narrow), nn.Linear(6 * narrow + 2 * wide, self.width)
+            self.marks = nn.Embedding(2, narrow)
+            self.compare = nn.Linear(6 * narrow + 2 * wide, self.width)
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Embedding:
@@ -108,10 +113,8 @@ class StaticModel(StaticPreTrainedModel):
         "Padding must be on the right."
         if not self.config.recurrent:
             return [block(vectors) for block in self.blocks]
-        places, counts = (
-            torch.arange(vectors.shape[1], device=vectors.device)[:, None],
-            real.sum(1, keepdim=True).long(),
-        )
+        places = torch.arange(vectors.shape[1], device=vectors.device)[:, None]
+        counts = real.sum(1, keepdim=True).long()
         mirrored = torch.where(places < counts, counts - 1 - places, places)
         backwards = self.backwards(vectors.gather(1, mirrored.expand_as(vectors)))
         return [torch.cat([self.forwards(vectors), backwards.gather(1, mirrored.expand_as(backwards))], 2)]
@@ -119,7 +122,8 @@ class StaticModel(StaticPreTrainedModel):
     def _pair(self, ids: Tensor, vectors: Tensor, real: Tensor, second: Tensor) -> Tensor:
         same = (ids[:, :, None] == ids[:, None]).to(real.dtype) * (second - second.mT).abs()
         shared = (same @ real).clamp_max(1)
-        marked, sides = (vectors + self.marks(shared[..., 0].long())) * real, [real * (1 - second), real * second]
+        marked = (vectors + self.marks(shared[..., 0].long())) * real
+        sides = [real * (1 - second), real * second]
         counts = [side.sum(1).clamp_min(1).sqrt() for side in sides]
         first, other = ((vectors * side).sum(1) / count for side, count in zip(sides, counts, strict=True))
         parts = [first * other, (first - other).abs()]

@@ -86,7 +86,8 @@ class StaticFiles:
         return table
 
     def config(self) -> StaticEmbeddingConfig:
-        tokenizer, (rows, width) = self.tokenizer(), self.table().shape
+        tokenizer = self.tokenizer()
+        rows, width = self.table().shape
         tokens = max(index for token, index in tokenizer.get_vocab().items() if token != _EMPTY) + 1
         if rows < tokens:
             raise InputError(
@@ -97,7 +98,8 @@ class StaticFiles:
 
     @torch.no_grad()
     def model(self, config: StaticEmbeddingConfig) -> StaticEmbeddingModel:
-        model, table = StaticEmbeddingModel(config), self.table()[: config.vocab_size]
+        model = StaticEmbeddingModel(config)
+        table = self.table()[: config.vocab_size]
         model.embedding.weight[: len(table)] = table
         model.embedding.weight[config.pad_token_id] = 0
         return model.eval()

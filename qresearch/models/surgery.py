@@ -33,12 +33,14 @@ def _features(size: int, units: int, kept: Sequence[int], parts: int = 1) -> Ten
 
 def _cut(layer: nn.Module, index: Tensor, outputs: bool) -> None:
     transposed = isinstance(layer, Conv1D)
-    for name, dim in {"weight": int(outputs == transposed), **({"bias": 0} if outputs else {})}.items():
-        if (old := getattr(layer, name)) is not None:
-            setattr(layer, name, nn.Parameter(old.detach().index_select(dim, index.to(old.device))))
-    vars(layer).update(
-        zip(("nf", "nx") if transposed else ("out_features", "in_features"), matrix(layer).shape, strict=True)
-    )
+    dimensions = {"weight": int(outputs == transposed)}
+    if outputs and layer.bias is not None:
+        dimensions["bias"] = 0
+    for name, dimension in dimensions.items():
+        old = layer.get_parameter(name).detach()
+        setattr(layer, name, nn.Parameter(old.index_select(dimension, index.to(old.device))))
+    size_names = ("nf", "nx") if transposed else ("out_features", "in_features")
+    vars(layer).update(zip(size_names, matrix(layer).shape, strict=True))
 
 
 def _keep_units(block: nn.Module, unit: Unit, count: int, kept: Sequence[int]) -> None:
@@ -46,8 +48,9 @@ def _keep_units(block: nn.Module, unit: Unit, count: int, kept: Sequence[int]) -
         _cut(layer, _features(matrix(layer).shape[0], count, kept, unit.parts), outputs=True)
     reader = block.get_submodule(unit.reader)
     _cut(reader, _features(matrix(reader).shape[1], count, kept), outputs=False)
-    for module in (module for module in block.modules() if hasattr(module, "split_size")):
-        vars(module)["split_size"] = matrix(module.get_submodule("c_attn")).shape[0] // 3
+    for module in block.modules():
+        if hasattr(module, "split_size"):  # GPT-2's attention.
+            vars(module)["split_size"] = matrix(module.get_submodule("c_attn")).shape[0] // 3
 
 # %% ../../nbs/api/models/surgery.ipynb #6c454407
 def keep_layers(model: PreTrainedModel, kept: Sequence[int]) -> None:
@@ -58,8 +61,9 @@ def keep_layers(model: PreTrainedModel, kept: Sequence[int]) -> None:
     for index in reversed([index for index in range(len(stacked)) if index not in kept]):
         del stacked[index]
     for index, block in enumerate(stacked):
-        for module in (module for module in block.modules() if hasattr(module, "layer_idx")):
-            vars(module)["layer_idx"] = index
+        for module in block.modules():
+            if hasattr(module, "layer_idx"):
+                vars(module)["layer_idx"] = index
     model.config.num_hidden_layers = len(stacked)
 
 
@@ -73,18 +77,18 @@ def keep_units(model: PreTrainedModel, kind: str, kept: Sequence[Sequence[int]])
         _keep_units(block, getattr(architecture, kind), before, units)
     if kind == "neurons":
         setattr(config, architecture.neurons_setting, after)
-    elif (
-        hasattr(config, "num_key_value_heads")
-        and config.hidden_size % (config.num_attention_heads // before * after) == 0
-    ):
-        config.num_attention_heads, config.num_key_value_heads = config.num_attention_heads // before * after, after
+        return
+    query_heads = config.num_attention_heads // before * after
+    if hasattr(config, "num_key_value_heads") and config.hidden_size % query_heads == 0:
+        config.num_attention_heads, config.num_key_value_heads = query_heads, after
     else:
         config.kept_heads = after
 
 
 def blank_like(model: PreTrainedModel, **settings: Any) -> PreTrainedModel:
     "Of the same class and shape, but for the config's `settings`, and without weights."
-    (config := copy.deepcopy(model.config)).update(settings)
+    config = copy.deepcopy(model.config)
+    config.update(settings)
     with torch.device("meta"):
         return fitted_class(type(model), config)(config).eval()
 

@@ -12,14 +12,14 @@ from transformers import AutoConfig
 
 from ..config.errors import InputError, suggestion
 from .embbert import EmbBertConfig
-from .own_tokenizer import FEWEST_PIECES
+from .own_tokenizer import FEWEST_TOKENS
 from .own_tokenizer import train_bpe as train_bpe
 from .source import BUILT_IN, Source, find_model
 
 # %% ../../nbs/api/models/tiny.ipynb #fa487358
 @dataclass(frozen=True)
 class Tiny:
-    "`dimensions` are fields of the config of `architecture`, and `lr` is the peak rate from random weights."
+    "`dimensions` are fields of the config of `architecture`, and `lr` is the peak learning rate from random weights."
 
     architecture: str
     dimensions: dict[str, int]
@@ -52,7 +52,7 @@ TINY = {
 }
 
 # %% ../../nbs/api/models/tiny.ipynb #7a2282b1
-_LEAST = {"vocab_size": FEWEST_PIECES, "max_position_embeddings": 4, "num_hidden_layers": 0, "kernel_size": 0}
+_LEAST = {"vocab_size": FEWEST_TOKENS, "max_position_embeddings": 4, "num_hidden_layers": 0, "kernel_size": 0}
 
 
 def with_dimensions(name: str, usual: dict[str, int], changed: tuple[str, ...]) -> dict[str, int]:
@@ -68,8 +68,9 @@ def _sizes(name: str, changed: tuple[str, ...]) -> dict[str, int]:
     sizes = with_dimensions(name, TINY[name].dimensions, changed)
     has_blocks = sizes["num_hidden_layers"] or TINY[name].architecture == "bert"
     least = _LEAST | ({"num_hidden_layers": 1, "kernel_size": 1} if has_blocks else {})
-    for key in (key for key, size in sizes.items() if size < least.get(key, 1)):
-        raise InputError(f"In dimensions, {key} is {sizes[key]}, and {name} needs {least.get(key, 1)} or more.")
+    for key, size in sizes.items():
+        if size < least.get(key, 1):
+            raise InputError(f"In dimensions, {key} is {size}, and {name} needs {least.get(key, 1)} or more.")
     if sizes["hidden_size"] % sizes.get("num_attention_heads", 1):
         raise InputError("In dimensions, hidden_size must be a multiple of num_attention_heads.")
     return sizes

@@ -8,7 +8,7 @@ __all__ = ['MODEL_FIELDS', 'Tokens', 'Groups', 'Windows', 'StockTokenizer', 'tex
 
 # %% ../../nbs/api/models/tokens.ipynb #dac69fd4
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ..config.files import Result
 from .cache import WORTH_CACHING, cached_arrays
 from ..serving.tokens import Encoded, TextTokenizer
 from ..serving.windows import pool_rows
@@ -102,7 +101,8 @@ class Groups(Tokens):
     "Each `size` of the `sequences` are one row."
 
     def __init__(self, sequences: Tokens, size: int) -> None:
-        lengths, truncated = sequences.lengths.reshape(-1, size).sum(1), sequences.truncated.reshape(-1, size).max(1)
+        lengths = sequences.lengths.reshape(-1, size).sum(1)
+        truncated = sequences.truncated.reshape(-1, size).max(1)
         super().__init__(sequences.fields, lengths, truncated)
         self.sequences, self.size = sequences, size
 
@@ -127,7 +127,10 @@ class Windows(Tokens):
     "Each row is `counts` of the `sequences`, whose outputs are pooled by a `rule`."
 
     def __init__(self, sequences: Tokens, counts: np.ndarray, rule: str) -> None:
-        self.sequences, self.counts, self.rule, self.firsts = sequences, counts, rule, np.cumsum(counts) - counts
+        self.sequences = sequences
+        self.counts = counts
+        self.rule = rule
+        self.firsts = np.cumsum(counts) - counts
         super().__init__(sequences.fields, np.add.reduceat(sequences.lengths, self.firsts), np.zeros(len(counts), bool))
 
     @property
@@ -206,7 +209,8 @@ def ragged(rows: list[dict[str, Any]], truncated: list[bool] | None = None) -> T
 def _token_arrays(
     tokenizer: PreTrainedTokenizerBase, inputs: list, max_length: int, window: int | None, skipped_id: int | None
 ) -> dict[str, np.ndarray]:
-    reader, parts = StockTokenizer(tokenizer), list[dict[str, np.ndarray]]()
+    reader = StockTokenizer(tokenizer)
+    parts = list[dict[str, np.ndarray]]()
     for start in range(0, max(len(inputs), 1), 4096):
         read = reader.sequences(inputs[start : start + 4096], max_length, window, skipped_id)
         part: dict[str, np.ndarray] = {
@@ -221,11 +225,11 @@ def _token_arrays(
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _length(windows: Result | None) -> int | None:
+def _length(windows: Mapping[str, Any] | None) -> int | None:
     return windows["length"] if windows else None
 
 
-def _from_arrays(arrays: dict[str, np.ndarray], windows: Result | None) -> Tokens:
+def _from_arrays(arrays: dict[str, np.ndarray], windows: Mapping[str, Any] | None) -> Tokens:
     fields = {name: arrays[name] for name in MODEL_FIELDS if name in arrays}
     sequences = Tokens(fields, arrays["lengths"], arrays["truncated"])
     if windows and len(sequences) > len(arrays["counts"]):
@@ -237,7 +241,7 @@ def tokenize(
     tokenizer: PreTrainedTokenizerBase,
     inputs: list,
     max_length: int,
-    windows: Result | None = None,
+    windows: Mapping[str, Any] | None = None,
     skipped_id: int | None = None,
 ) -> Tokens:
     "`inputs` are texts, or pairs of texts. Long ones are truncated, unless `windows` has a `length` and `pooling`."
@@ -252,7 +256,7 @@ def cached_tokens(
     tokenizer: PreTrainedTokenizerBase,
     inputs: list,
     max_length: int,
-    windows: Result | None = None,
+    windows: Mapping[str, Any] | None = None,
     skipped_id: int | None = None,
 ) -> Tokens:
     "As `tokenize`, once for all the runs that use these texts and this tokenizer."

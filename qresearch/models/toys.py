@@ -47,8 +47,8 @@ def toy_model(architecture: str = "bert", seed: int = 0, head: str = "classifier
 def toy_tokenizer() -> PreTrainedTokenizerFast:
     "A WordPiece tokenizer that fits `toy_model`."
     letters = string.ascii_lowercase + string.digits
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "the", "was", *letters, *(f"##{c}" for c in letters)]
-    tokenizer = Tokenizer(models.WordPiece({piece: index for index, piece in enumerate(pieces)}, unk_token="[UNK]"))
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", "the", "was", *letters, *(f"##{c}" for c in letters)]
+    tokenizer = Tokenizer(models.WordPiece({token: index for index, token in enumerate(tokens)}, unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
@@ -59,10 +59,10 @@ def toy_tokenizer() -> PreTrainedTokenizerFast:
 
 def toy_decoder_tokenizer() -> PreTrainedTokenizerFast:
     "One token for each character, an end token that also pads, and a chat template."
-    pieces = ["<unk>", "<user>", "<assistant>", "<end>", *string.printable]
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], unk_token="<unk>"))
+    tokens = ["<unk>", "<user>", "<assistant>", "<end>", *string.printable]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], unk_token="<unk>"))
     tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_special_tokens(pieces[:4])
+    tokenizer.add_special_tokens(tokens[:4])
     template = "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}<end>;{% endfor %}"
     template += "{% if add_generation_prompt %}<assistant>{% endif %}"
     return PreTrainedTokenizerFast(
@@ -72,7 +72,8 @@ def toy_decoder_tokenizer() -> PreTrainedTokenizerFast:
 
 def toy_byte_tokenizer() -> PreTrainedTokenizerFast:
     "A byte-level BPE of 288 tokens, as GPT-2's, with the chat template of `toy_decoder_tokenizer`."
-    tokenizer, special = Tokenizer(models.BPE()), ["<unk>", "<user>", "<assistant>", "<end>"]
+    tokenizer = Tokenizer(models.BPE())
+    special = ["<unk>", "<user>", "<assistant>", "<end>"]
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=288,
@@ -88,13 +89,15 @@ def toy_byte_tokenizer() -> PreTrainedTokenizerFast:
 
 def toy_texts(count: int, seed: int = 0) -> list[str]:
     "Texts of one to eight random words."
-    chance, words = random.Random(seed), ("good", "bad", "the", "was", "cat", "42", "quiz")
+    chance = random.Random(seed)
+    words = ("good", "bad", "the", "was", "cat", "42", "quiz")
     return [" ".join(chance.choices(words, k=chance.randint(1, 8))) for _ in range(count)]
 
 
 def save_toy(folder: Path, architecture: str = "bert", **overrides: Any) -> str:
     "Save a toy model as pretrained checkpoints come, without a head unless given one; it can be a run's `model`."
-    model, head = toy_model(architecture, **overrides), HEADS.get(overrides.get("head", ""))
+    model = toy_model(architecture, **overrides)
+    head = HEADS.get(overrides.get("head", ""))
     (model if head else model.base_model).save_pretrained(folder)
     tokenizer = toy_decoder_tokenizer() if head and head.generates else toy_tokenizer()
     if head and head.predicts_tokens and not head.generates:

@@ -22,12 +22,10 @@ from ..models.source import Source
 from ..models.tokens import tokenize
 from .linear import Linear
 from .metrics import LOSSES
-from .parts.answers import Predictions  # noqa: F401
-from .parts.comparisons import ComparisonsPart, Replies, Trial  # noqa: F401
-from .parts.report import Chart, Evidence, Listing, ReportPart  # noqa: F401
+from .parts.comparisons import ComparisonsPart
+from .parts.report import ReportPart
 from .parts.rows import Examples  # noqa: F401
 from .parts.scores import ScoresPart
-from ..results.run import RunResult
 
 # %% ../../nbs/api/objectives/base.ipynb #d62ac3c2
 class Objective(ScoresPart, ComparisonsPart):
@@ -44,33 +42,10 @@ class Objective(ScoresPart, ComparisonsPart):
     # SHIMS
     file_obstacle: ClassVar[str | None] = None
     label_kind: ClassVar[str | None] = None
-    _read: Any = (None, None)
+    scores_each_sequence = property(lambda self: self.scores_logits)
 
     def __init_subclass__(cls) -> None:
-        for name in [
-            "pipeline_tag",
-            "chance_name",
-            "reference_names",
-            "change_rule",
-            "trains_on_its_loss",
-            "mistakes",
-            "per_class",
-        ]:
-            setattr(cls, name, getattr(cls.report, name))
-        cls.scores_each_sequence = cls.outputs is ScoresPart.outputs  # type: ignore
-        cls.scores_tokens = "perplexity" in getattr(cls, "metrics", ())  # type: ignore
-        cls.reads_any_tokens = cls.head.gives_vectors  # type: ignore
         LOSSES.update(cls.losses)
-
-    @classmethod
-    def evidence(cls, result: Any, predictions: Any) -> Any:
-        return cls.report.evidence(RunResult.model_validate(result), predictions)
-
-    def reads(self, *read: Any) -> None:
-        self._read = read
-
-    def facts(self) -> Any:
-        return self.data_facts(*self._read)
 
     # END SHIMS
     @classmethod
@@ -118,18 +93,6 @@ class Objective(ScoresPart, ComparisonsPart):
     def describe(self, targets: np.ndarray) -> dict[str, Any] | None:
         "For the result, the balance of the labels as `names` and `counts`."
         return None
-
-
-for _name in [
-    "pipeline_tag",
-    "chance_name",
-    "reference_names",
-    "change_rule",
-    "trains_on_its_loss",
-    "mistakes",
-    "per_class",
-]:  # SHIM
-    setattr(Objective, _name, getattr(Objective.report, _name))
 
 # %% ../../nbs/api/objectives/base.ipynb #f7823afb
 SHORTEST_WINDOW = 32  # Room for a long sentence.

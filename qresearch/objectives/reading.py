@@ -55,12 +55,15 @@ def _are_tag_sequences(classes: list[str]) -> bool:
 
 def read_task(raw: RawTask) -> Task:
     "A table that can be read as texts with a label each is read so, with a note if it could be more."
-    if name := raw.schema.objective:
+    name = raw.schema.objective
+    if name:
         return assemble(raw, name) if name in LABEL_KINDS else _objectives()[name].read(raw)
     first = next(iter(raw.tables.values()))[0]
     if is_named_ranking(first, raw.schema.columns):
         return _read_as("rerank", raw)
-    if not (raw.schema.columns.label or has_label_column(first)) and (names := _recognizing(first, False)):
+    has_label = raw.schema.columns.label or has_label_column(first)
+    names = [] if has_label else _recognizing(first, yielding=False)
+    if names:
         return _read_as(names[0], raw)
     if is_ranking(first, raw.schema.columns):
         task = _read_as("rerank", raw)
@@ -69,7 +72,10 @@ def read_task(raw: RawTask) -> Task:
     try:
         task = assemble(raw)
     except InputError as error:
-        if not (names := _recognizing(first, True) or ["multilabel"] * isinstance(error, SeveralLabels)):
+        names = _recognizing(first, yielding=True)
+        if not names and isinstance(error, SeveralLabels):
+            names = ["multilabel"]
+        if not names:
             raise
         if len(names) > 1:
             raise InputError(
@@ -78,7 +84,7 @@ def read_task(raw: RawTask) -> Task:
         return _read_as(names[0], raw)
     if _are_tag_sequences(task.labels):
         return _read_as("tagging", raw)
-    others = _recognizing(first, True) if first.nested or first.first_of("query", "question") else []
+    others = _recognizing(first, yielding=True) if first.nested or first.first_of("query", "question") else []
     notes = [
         Caveat(f"{first.source} was read for {task.objective}, and could be for objective={name!r} too.")
         for name in others
@@ -86,11 +92,14 @@ def read_task(raw: RawTask) -> Task:
     return replace(task, notes=(*task.notes, *notes))
 
 
+_READING_PARAMETERS = [name for name in DATA_PARAMETERS if name not in ("task", "data")]
+
+
 def _registered_task(name: str, load: Callable[[], Task], asked: DataParameters) -> Task:
     task = load()
-    given = {role: getattr(asked, role) for role in DATA_PARAMETERS[2:]}
-    for role in (role for role, value in given.items() if value and value != task.objective):
-        raise InputError(f"{role} cannot be changed for the registered task {name!r}. Give it to qr.register_task.")
+    for role in _READING_PARAMETERS:
+        if asked[role] and asked[role] != task.objective:
+            raise InputError(f"{role} cannot be changed for the registered task {name!r}. Give it to qr.register_task.")
     return replace(task, name=name, origin=asked.to_dict() | {"task": name})
 
 
@@ -103,21 +112,25 @@ def task_for(config: DataParameters, rows: Any = None, lone_split: str = "train"
             if getattr(asked, key) and getattr(asked, key) != rows.split_by.get(key):
                 raise InputError(f"This Task has been split already. Give {key} to qr.load_task.")
         return rows
+    name = task_name(asked.task) if rows is None else None
     if rows is not None:
         raw, facts = find_in_memory(rows, asked)
-    elif (name := task_name(asked.task)) is None:
+    elif name is None:
         raw, facts = find_own(asked)
-    elif isinstance(named := TASKS[name], NamedTask):
-        raw, facts = find_named(name, named, asked)
     else:
-        return _registered_task(name, named, asked)
+        named = TASKS[name]
+        if not isinstance(named, NamedTask):
+            return _registered_task(name, named, asked)
+        raw, facts = find_named(name, named, asked)
     if list(raw.parts) == ["train"] and lone_split != "train":
         raw = replace(raw, parts={lone_split: raw.parts["train"]})
     facts = facts | {"split_by": {"split_by": asked.split_by, "split_by_time": asked.split_by_time}}
     task = replace(read_task(raw), **facts, origin=asked.to_dict() if rows is None else {})
-    subset = ["The files are a subset of the data, so the score is not comparable with published ones."] * task.subset
-    caveats = (*task.caveats, *(note for note in task.notes if isinstance(note, Caveat)))
-    return replace(task, notes=tuple(map(str, (*task.notes, *task.caveats, *subset))), caveats=tuple(map(str, caveats)))
+    notes = [*task.notes, *task.caveats]
+    if task.subset:
+        notes.append("The files are a subset of the data, so the score is not comparable with published ones.")
+    caveats = [*task.caveats, *(note for note in task.notes if isinstance(note, Caveat))]
+    return replace(task, notes=tuple(map(str, notes)), caveats=tuple(map(str, caveats)))
 
 
 def load_task(
@@ -135,7 +148,7 @@ def load_task(
     split_by: str | None = None,
     split_by_time: str | None = None,
 ) -> Task:
-    "A named task, a file, a folder of splits, a Hub data set's id, a DataFrame or a `datasets` object."
+    "A named task, a file, a folder of splits, a Hub dataset's id, a DataFrame or a `datasets` object."
     values: Result = {"data": data, "text": text, "text_pair": text_pair, "label": label, "objective": objective}
     values |= {"encoding": encoding, "sheet": sheet, "exact_labels": exact_labels, "missing_label": missing_label}
     values |= {"unannotated": unannotated, "split_by": split_by, "split_by_time": split_by_time}
@@ -146,8 +159,8 @@ def register_task(name: str, rows: Any, *, overwrite: bool = False, **columns: A
     """Give a name to `rows`: whatever `load_task` takes, or a function that returns it. `columns` are the other
     arguments of `load_task`."""
     check_names(columns, DATA_PARAMETERS[1:])
-    if isinstance(name, str) and (known := task_name(name)):
-        name = known
+    if isinstance(name, str):
+        name = task_name(name) or name
     if callable(rows):
         require_function(rows)
         TASKS.register(name, lambda: load_task(rows(), **columns), partial(rows, **columns), overwrite)

@@ -139,7 +139,7 @@ class GraphAdapter(nn.Module):
 
 # %% ../../../nbs/api/objectives/kg/reader.ipynb #f8d069f9
 def branched(prompt: dict[str, list[int]], names: list[list[int]]) -> dict[str, list[int]]:
-    "One row: the prompt, and then each of `names`. `branch` numbers the names from 1, and `position` starts each anew."
+    "One row: the prompt, and then each of `names`. `branch` numbers the names from 1, and each restarts `position`."
     length = len(prompt["input_ids"])
     more = [token for name in names for token in name]
     tails = {"input_ids": more, "entity": [-1] * len(more)}

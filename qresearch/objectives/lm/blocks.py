@@ -99,7 +99,7 @@ class MaskedTokens(Tokens):
         "The ids that the model is shown, and its targets."
         ids = np.where(marked < 0, ~marked, marked)
         words = np.cumsum(marked >= 0)
-        words -= words[0]
+        words = words - words[0]
         generator = np.random.default_rng([self.epoch + 1, row])
         order = generator.permutation(words[-1] + 1)
         enough = np.searchsorted(np.cumsum(np.bincount(words)[order]), round(self.rate * len(ids))) + 1

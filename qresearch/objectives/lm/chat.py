@@ -40,7 +40,7 @@ from ...serving.language import GREEDY, Decoding
 def reply_tokens(
     tokenizer: PreTrainedTokenizerBase, prompt: str, reply: str, closed_by: str, enders: set[int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    "The ids up to the last that is learnt, and which are. `enders` are the tokens that can end a turn."
+    "The ids up to the last that is trained on, and which are. `enders` are the tokens that can end a turn."
     encode = partial(tokenizer, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     text = prompt + reply
     end = len(text.removesuffix(closed_by)) if reply.endswith(closed_by) else len(text.rstrip())
@@ -52,12 +52,12 @@ def reply_tokens(
         apart = encode(reply)
         reply_ids = apart.input_ids
         spans = [(len(prompt) + start, len(prompt) + stop) for start, stop in apart.offset_mapping]
-    learnt = np.array([False] * first + [start < end for start, _ in spans], bool)
+    trained = np.array([False] * first + [start < end for start, _ in spans], bool)
     after = [at for at, (start, stop) in enumerate(spans) if start >= end and text[start:stop].strip()]
     if after and reply_ids[after[0]] in enders:
-        learnt[first + after[0]] = True
-    length = max(np.flatnonzero(learnt), default=0) + 1
-    return np.array(prompt_ids + reply_ids)[:length], learnt[:length]
+        trained[first + after[0]] = True
+    length = max(np.flatnonzero(trained), default=0) + 1
+    return np.array(prompt_ids + reply_ids)[:length], trained[:length]
 
 # %% ../../../nbs/api/objectives/lm/chat.ipynb #2d57a3da
 def chat_sequences(
@@ -66,13 +66,13 @@ def chat_sequences(
     "As few sequences as give each reply the prompt that `predict` would send."
     sequences: list[tuple[np.ndarray, np.ndarray]] = []
     for index in conversation.replies:
-        ids, learnt = reply_tokens(tokenizer, *exchange(tokenizer, conversation, index), closed_by, enders)
+        ids, trained = reply_tokens(tokenizer, *exchange(tokenizer, conversation, index), closed_by, enders)
         if sequences:
-            last_ids, last_learnt = sequences[-1]
+            last_ids, last_trained = sequences[-1]
             if np.array_equal(ids[: len(last_ids)], last_ids):
-                learnt[: len(last_ids)] |= last_learnt
+                trained[: len(last_ids)] |= last_trained
                 sequences.pop()
-        sequences.append((ids, learnt))
+        sequences.append((ids, trained))
     return sequences
 
 # %% ../../../nbs/api/objectives/lm/chat.ipynb #b4975ba7
@@ -147,8 +147,8 @@ class Chat(Writing):
         kept, truncated, lost = [], [], 0
         for conversation in Conversation.of_rows(rows):
             sequences = [
-                {"input_ids": ids, "targets": np.append(np.where(learnt, ids, -1)[1:], -1)}
-                for ids, learnt in chat_sequences(tokenizer, conversation, closed_by, enders)
+                {"input_ids": ids, "targets": np.append(np.where(trained, ids, -1)[1:], -1)}
+                for ids, trained in chat_sequences(tokenizer, conversation, closed_by, enders)
             ]
             # What follows the last target teaches nothing.
             lengths = [max(np.flatnonzero(row["targets"][:most] >= 0), default=-1) + 1 for row in sequences]
