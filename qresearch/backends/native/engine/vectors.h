@@ -49,6 +49,7 @@ INLINE Shorts to_shorts(Floats a, Floats b) { return (Shorts)X86(packs_epi32)(X8
 
 INLINE void add_products(Ints sums[2], Shorts a, Shorts b, Weights weights) {
     Register both = X86(set1_epi32)(weights.both);
+    __asm__("" : "+v"(a), "+v"(b)); /* Keeps them in registers. GCC would load each twice, and loads are the limit. */
     Register low = X86(unpacklo_epi16)((Register)a, (Register)b), high = X86(unpackhi_epi16)((Register)a, (Register)b);
     sums[0] = (Ints)X86(add_epi32)((Register)sums[0], X86(madd_epi16)(low, both));
     sums[1] = (Ints)X86(add_epi32)((Register)sums[1], X86(madd_epi16)(high, both));
