@@ -91,7 +91,8 @@ def resolve_quantizers(
 
     for name, quantizer in chosen.items():
         if reason := obstacle_of(quantizer):
-            raise InputError(f"{source.location} cannot be exported as {name}: {reason}. Use bnb8, nf4 or fp4.")
+            instead = "bnb8, nf4 or fp4" if obstacle_of(imported(QUANTIZERS[AUTO_VARIANT])) else "int8 or int4"
+            raise InputError(f"{source.location} cannot be exported as {name}: {reason}. Use {instead}.")
         if quantizer.check:
             quantizer.check(name, config, skeleton, has_rows)
     for setting in ("sensitivity", "keep_sensitive", "qat_steps"):
@@ -158,9 +159,9 @@ def quantize(
     **parameters: Any,
 ) -> Predictor:
     """A quantized copy of `model`, which is in memory, a `Predictor`, a run or a folder. `method` is `int8`, `int4`,
-    `bnb8`, `nf4`, `fp4`, GGUF's `f16`, `q8_0` or `q4_0`, or one that you registered. `calibration` is a task, whose
-    training rows are read, or a list of inputs. The files go to `out`, or else last as long as the result. It also
-    takes a run's `calibration_rows`, `seed`, `input_scales`, `smoothing`, `rounding`, `group_size`, `sensitivity`,
+    `native`, `bnb8`, `nf4`, `fp4`, GGUF's `f16`, `q8_0` or `q4_0`, or one that you registered. `calibration` is a task,
+    whose training rows are read, or a list of inputs. The files go to `out`, or else last as long as the result. It
+    also takes a run's `calibration_rows`, `seed`, `input_scales`, `smoothing`, `rounding`, `group_size`, `sensitivity`,
     `keep_sensitive`, `double_quant` and `device`."""
     check_names(parameters, [*QUANTIZING, "calibration_rows", "seed", "double_quant", "trust_remote_code", "device"])
     for name in _FOR_RUNS:

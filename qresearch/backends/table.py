@@ -13,10 +13,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from .native.build import open_runner
 from ..config.errors import InputError
 from ..config.files import RUN_FOLDERS, is_for_runtime, weight_files
 from ..config.registry import Registry
 from ..serving.model import Runner
+from ..serving.native import NATIVE_FILE
 
 # %% ../../nbs/api/backends/table.ipynb #d21492df
 def imported(code: Any) -> Any:
@@ -39,6 +41,7 @@ TORCH = BackendEntry("torch", "qresearch.backends.pytorch:TorchBackend", ("bnb8"
 _BUILT_IN = [
     TORCH,
     BackendEntry("onnx", "qresearch.backends.onnx.backend:OnnxBackend", ("int8", "int4"), "model.onnx", Runner),
+    BackendEntry("native", "qresearch.backends.native.backend:NativeBackend", ("native",), NATIVE_FILE, open_runner),
     BackendEntry("gguf", "qresearch.backends.gguf.backend:GgufBackend", ("f16", "q8_0", "q4_0"), "model.gguf"),
 ]
 BACKENDS = Registry("backend", {entry.name: entry for entry in _BUILT_IN})

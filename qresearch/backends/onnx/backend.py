@@ -22,7 +22,7 @@ from ..base import Backend, Operation, Quantizer, QuantizerJob, check_agreement,
 from .export import export_obstacle, onnx_model
 from .graph import GRAPH, stored_codes
 from .runtime import graph_network, open_session
-from ..standalone import serving_for, write_script
+from ..standalone import GRAPH_RUNNER, at_least, serving_for, write_script
 from ...config.files import atomic_write
 from ...config.parameters import QuantizingParameters
 from ...models.hardware import Hardware, usable_threads
@@ -41,7 +41,7 @@ _PROTOBUF_LIMIT = 2**31 - 2**27  # A file holds 2 GiB, and the nodes need some o
 
 def _write_script(folder: Path, objective: str | None, head: Head) -> None:
     if serving := serving_for(objective, head.server):
-        write_script(folder, serving.model)
+        write_script(folder, serving.model, [at_least("onnxruntime")], GRAPH_RUNNER)
 
 
 def save_onnx(
