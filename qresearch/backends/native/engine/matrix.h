@@ -167,7 +167,7 @@ INLINE void write_span(Outputs outputs, int row, int span, const Ints sums[2], c
     UNROLLED for (int v = 0; v < 2; v++) {
         Floats start = splat(outputs.bias ? outputs.bias[row] : 0);
         if (outputs.adds) start += y[v];
-        y[v] = start + __builtin_convertvector(sums[v], Floats) * inputs->scales[2 * span + v];
+        y[v] = multiply_add(__builtin_convertvector(sums[v], Floats), inputs->scales[2 * span + v], start);
     }
 }
 
@@ -175,7 +175,7 @@ INLINE void multiply_sparse(const Block *block, int rows, const Inputs *inputs, 
     const Pair *pair = block->pairs;
     for (const Run *run = block->runs; run < block->runs + rows; run++) {
         Ints sums[SPANS][2] = {{{0}}};
-        for (const Pair *end = pair + run->pairs; pair < end; pair++) {
+        _Pragma("GCC unroll 2") for (const Pair *end = pair + run->pairs; pair < end; pair++) {
             const Shorts *a = (const Shorts *)((const char *)inputs->codes + pair->offsets[0]);
             const Shorts *b = (const Shorts *)((const char *)inputs->codes + pair->offsets[1]);
             UNROLLED for (int s = 0; s < spans; s++) add_products(sums[s], a[s], b[s], pair->weights);

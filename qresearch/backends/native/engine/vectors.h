@@ -85,6 +85,17 @@ INLINE void add_products(Ints sums[2], Shorts a, Shorts b, Weights weights) {
 
 #endif
 
+/* a * b + c. Left to itself, GCC fuses the two in some copies of a loop only, and an answer would depend on its batch. */
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(X86) && VECTOR_BYTES > 16
+    return X86(fmadd_ps)(a, b, c);
+#elif defined(__aarch64__)
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
 INLINE Floats clamped(Floats x, float reach) { return smaller(larger(x, splat(-reach)), splat(reach)); }
 
 /* For x up to 126, within 1e-5 of its size. Results stay above 2^-60, since denormal floats are slow on many CPUs. */
