@@ -109,6 +109,7 @@ REPORTS = {
         "sparsity",
         [
             {"methods": "gradual,static,rigl,magnitude,wanda,sparsegpt,structured"}
+            | {"model": MINILM, "head_start": "random", "lazy_embeddings": False}
             | {"epochs": "0.2,0.3,0.7,0.8", "lr": "7e-4,3e-4", "out": "runs/sparsity-minilm"}
         ],
     ),

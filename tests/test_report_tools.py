@@ -6,14 +6,13 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from datasets import Dataset
+from helpers import spec_for
 
 import qresearch as qr
-from qresearch.config.parameters import Config
 from qresearch.data.task import inputs_of
 from qresearch.models.networks import Classifier
 from qresearch.models.patches import make_portable
 from qresearch.models.toys import toy_model, toy_texts, toy_tokenizer
-from qresearch.runs.plan import make_plan
 from qresearch.studies.shrink.budget import Budget
 from reports.tools.benchmark import benchmark
 from reports.tools.contender import typical_rows
@@ -34,20 +33,22 @@ def test_the_rows_of_a_round_are_as_long_as_the_training_sets(grouped):
 
 
 def test_the_stock_classifier_computes_what_ours_does(toys):
-    plan = make_plan(Config(model=toys(), precision="fp32"), qr.load_task("sample"))
-    model, rows = stock_model(plan), plan.splits.test
-    ours = Classifier(model).outputs(plan.examples(rows).tokens)
-    np.testing.assert_allclose(stock_logits(plan, model, inputs_of(rows)), ours, atol=1e-5)
+    spec = spec_for("sample", model=toys(), precision="fp32")
+    model, rows = stock_model(spec), spec.data.splits.test
+    ours = Classifier(model).outputs(spec.model.examples(rows).tokens)
+    np.testing.assert_allclose(stock_logits(spec, model, inputs_of(rows)), ours, atol=1e-5)
 
 
 def test_stock_qlora_has_our_loss(toys):
     task = qr.load_task(Dataset.from_list([{"prompt": "?" * size, "completion": "y" * size} for size in range(1, 31)]))
-    plan = make_plan(Config(model=toys("llama", head="causal"), method="qlora", precision="fp32"), task)
-    trainer = stock_qlora(plan, plan.splits.train, 1, Path("scratch"))
+    spec = spec_for(task, model=toys("llama", head="causal"), method="qlora", precision="fp32")
+    trainer = stock_qlora(spec, spec.data.splits.train, 1, Path("scratch"))
     make_portable(trainer.model)
     loss = trainer.model(**trainer.data_collator(list(trainer.train_dataset))).loss.item()
-    ours = plan.objective.outputs(plan.objective.network(trainer.model), plan.examples(plan.splits.train))
-    assert loss == pytest.approx(plan.objective.score(ours, None)["loss"], abs=1e-2)
+    ours = spec.model.objective.outputs(
+        spec.model.objective.network(trainer.model), spec.model.examples(spec.data.splits.train)
+    )
+    assert loss == pytest.approx(spec.model.objective.score(ours, None)["loss"], abs=1e-2)
 
 
 def test_a_peer_runtime_gives_the_models_logits_in_the_order_of_the_rows():

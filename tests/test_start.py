@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
-from helpers import TEXTS, assert_same_weights, counting_steps, interrupted_after, page, plan_for
+from helpers import TEXTS, assert_same_weights, counting_steps, interrupted_after, page, spec_for
 from scipy.special import softmax
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -137,7 +137,7 @@ def test_shots_sample_each_class_by_seed_and_take_a_small_one_whole(quick, revie
     rows = pd.read_csv(reviews)
     splits = {"train": pd.concat([rows[:100], pd.DataFrame([{"text": "was", "label": "odd"}])])}
     splits |= {"dev": rows[100:150], "test": rows[150:]}
-    first, second = (plan_for(splits, model=quick["model"], shots=4, seed=seed).splits for seed in (0, 1))
+    first, second = (spec_for(splits, model=quick["model"], shots=4, seed=seed).data.splits for seed in (0, 1))
     assert np.bincount(labels_of(first.train)).tolist() == [4, 1, 4] and first.train["text"] != second.train["text"]
     run = qr.run(**quick | {"task": splits, "shots": 4})
     assert run.result["data"]["rows"] == {"train": 9, "selection": 50, "test": 50}
@@ -251,7 +251,7 @@ def test_real_rows_get_the_model_for_their_language(real_data):
 def test_a_first_release_run_keeps_its_defaults_only_where_out_names_it():
     shutil.copytree(ROOT / "tests/stored/format-1", ".", dirs_exist_ok=True)
     calls, before = json.loads(Path("expected.json").read_text())["calls"], Path("run/result.json").read_bytes()
-    assert plan_for(**calls["run"], out="run").config.head_start is None
+    assert spec_for(**calls["run"], out="run").config.head_start == "random"
     new = qr.run(**calls["run"] | {"quantize": []})
     assert new.result["config"]["head_start"] == "fitted" and Path("run/result.json").read_bytes() == before
     assert "text" in qr.open_run("run").errors() and qr.open_run("run").per_class().support.sum() > 0

@@ -24,9 +24,10 @@ from ..data.task import Task, texts_of
 from ..models.layers import architecture_of, blocks, matrix, unwrap, watching_inputs
 from ..models.source import Source
 from ..models.tokens import Tokens, tokenize
-from ..objectives.base import Examples, Objective
+from ..objectives.base import Objective
 from ..objectives.lm.blocks import NextTokens
 from ..objectives.lm.modelling import token_examples
+from ..objectives.parts.rows import Examples
 from ..objectives.reading import load_task
 from ..objectives.table import OBJECTIVES, objective_on
 from .masks import prunable_groups

@@ -18,7 +18,7 @@ from ..data.task import Task
 from ..models.features import head_features
 from ..models.layers import output_layer
 from ..models.source import Source
-from ..objectives.base import Examples
+from ..objectives.parts.rows import Examples
 from .fit import Job
 
 # %% ../../nbs/api/training/continuing.ipynb #aaeabd04

@@ -24,7 +24,8 @@ from ..config.process import process_count
 from ..models.hardware import Hardware
 from ..models.layers import unwrap
 from ..models.networks import Network
-from ..objectives.base import Examples, Objective
+from ..objectives.base import Objective
+from ..objectives.parts.rows import Examples
 from ..sparsity.census import count_weights
 from ..sparsity.masks import Masks
 from ..sparsity.table import prunes_in_training
@@ -125,7 +126,7 @@ def _loss_terms(job: Job, network: Network, scaling: Scaling, stack: ExitStack) 
         yield Distiller(network, states, taught, job.objective, config)
     if config.overlap_loss and job.separator is not None:
         yield stack.enter_context(Overlap(network, job.separator, config.overlap_loss).watching())
-    if config.next_sentence:
+    if job.objective.about.get("next_sentence"):
         yield stack.enter_context(NextSentence(network).watching())
 
 
@@ -174,7 +175,7 @@ def fit(job: Job, validation: Examples, checkpoints: Path, events: Events | None
         best = BestEpoch(
             network,
             score=partial(_validate, job, network, validation, scaling),
-            metric=config.select_by or job.objective.metrics[0],
+            metric=job.objective.metric(config.select_by or job.objective.metrics[0]),
             steps_per_epoch=steps_per_epoch,
             eligible=pruner.schedule.reached if pruner else lambda step: True,
             emit=events,

@@ -25,8 +25,9 @@ from ..models.loading import label_order, load_model
 from ..models.networks import Classifier
 from ..models.source import Source
 from ..models.tokens import Tokens, Windows, ragged
-from ..objectives.base import Examples, Supervised
+from ..objectives.base import Supervised
 from ..objectives.linear import Linear
+from ..objectives.parts.rows import Examples
 from .fit import Job
 from .plugin import trained_parameters
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..config.messages import say
 from ..models.hardware import used_memory
-from ..objectives.metrics import merit
+from ..results.scores import Metric
 from .events import Events
 from .parallel import on_rank_zero
 from .plugin import Plugin, load_weights, trained_weights
@@ -87,7 +87,7 @@ CHECKPOINT_SECONDS = 180
 class BestEpoch(Plugin):
     model: nn.Module
     score: Callable[[], dict[str, Any]]
-    metric: str
+    metric: Metric
     steps_per_epoch: int
     eligible: Callable[[int], bool]
     emit: Events = Events(None)
@@ -102,8 +102,9 @@ class BestEpoch(Plugin):
 
     def _rank(self, entry: dict[str, Any]) -> tuple[float, bool, float]:
         scores = entry["metrics"]
-        metric = "loss" if self.metric == "perplexity" else self.metric  # Perplexity is capped, so it can tie.
-        return merit(scores[metric], metric), entry["step"] > 0, -scores["loss"]
+        # Perplexity is capped, so it can tie where the loss does not.
+        merit = -scores["loss"] if self.metric.name == "perplexity" else self.metric.merit(scores[self.metric.name])
+        return merit, entry["step"] > 0, -scores["loss"]
 
     def evaluate(self, step: int, last: int, **facts: Any) -> None:
         entry: dict[str, Any] = {"step": step} | facts | self.score()
@@ -112,7 +113,8 @@ class BestEpoch(Plugin):
         if self.eligible(step) and (self.best is None or self._rank(entry) > self._rank(self.best)):
             self.best = entry
             self.weights = trained_weights(self.model)
-        say(f"Epoch {entry['epoch']:.3g}: {self.metric} {entry['metrics'][self.metric]:.4f} on the validation set")
+        name = self.metric.name
+        say(f"Epoch {entry['epoch']:.3g}: {name} {entry['metrics'][name]:.4f} on the validation set")
 
     @property
     def exhausted(self) -> bool:

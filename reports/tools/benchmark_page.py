@@ -1,4 +1,4 @@
-"""The benchmark's report: speeds, memory and scores beside the peers'."""
+"""The benchmark's report: throughput, memory and scores beside those of other libraries."""
 
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ from qresearch.report.style import (
 from reports.tools.common import median_and_range
 
 
-# Contenders take turns, so a ratio is taken within each round, where both met the same machine.
 def ratios(race: Result, peer: str) -> np.ndarray:
+    """Our throughput over the peer's. Each ratio is taken within a round, where both met the same machine."""
     return np.array(race["contenders"]["qresearch"]["speeds"]) / race["contenders"][peer]["speeds"]
 
 
@@ -56,9 +56,9 @@ def _answer(races: list[Result]) -> Html:
 
 def _race_figure(race: Result, races: list[Result]) -> Html:
     def draw(axes: Axes) -> None:
-        for index, found in enumerate(race["contenders"].values()):
-            axes.barh(index, np.median(found["speeds"]), color=PALETTE[index])
-            axes.plot(found["speeds"], [index] * len(found["speeds"]), "k.")
+        for index, entry in enumerate(race["contenders"].values()):
+            axes.barh(index, np.median(entry["speeds"]), color=PALETTE[index])
+            axes.plot(entry["speeds"], [index] * len(entry["speeds"]), "k.")
         axes.set_yticks(range(len(race["contenders"])), race["contenders"])
         axes.invert_yaxis()
 
@@ -70,7 +70,7 @@ def _race_figure(race: Result, races: list[Result]) -> Html:
     # The ceiling is measured before each race; a reading taken in a slow moment would flatter us.
     ceiling = max(other["ceiling"] for other in races if other["precision"] == race["precision"])
     caption = (
-        f"In {_title(race)}, our matrix products average {rate / 1e9:,.0f} GFLOP/s, {rate / ceiling:.0%} of the "
+        f"In {_title(race)}, our matmuls average {rate / 1e9:,.0f} GFLOP/s, {rate / ceiling:.0%} of the "
         f"{race['precision']} ceiling of {ceiling / 1e9:,.0f}."
     )
     return figure(draw, caption, "rows/s (bar: median, dots: rounds)", "contender", height=2)
@@ -81,22 +81,22 @@ def _details(races: list[Result]) -> Html:
         [
             _title(race),
             name,
-            median_and_range(found["speeds"], "{:,.1f}".format),
-            f"{1000 / np.median(found['speeds']):.1f}",
-            f"{found['peak_bytes'] / 1e6:,.0f}",
+            median_and_range(entry["speeds"], "{:,.1f}".format),
+            f"{1000 / np.median(entry['speeds']):.1f}",
+            f"{entry['peak_bytes'] / 1e6:,.0f}",
         ]
         for race in races
-        for name, found in race["contenders"].items()
+        for name, entry in race["contenders"].items()
     ]
     figures = side_by_side(*(_race_figure(race, races) for race in races))
     return join([figures, table(["work", "contender", "rows/s: median (range)", "ms a row", "peak MB"], rows)])
 
 
-# Seeds differ far more than rows do, so the two paths' scores are compared by Student's interval over the seeds.
 def _scores(scores: list[dict[str, Any]]) -> Html:
+    """Seeds differ far more than rows do, so the two sides are compared by Student's interval over the seeds."""
     rows, sentences = [], []
-    for found in scores:
-        ours, stock = (np.array([seed[name] for seed in found["seeds"]]) for name in ("qresearch", "stock"))
+    for entry in scores:
+        ours, stock = (np.array([seed[name] for seed in entry["seeds"]]) for name in ("qresearch", "stock"))
         each = [
             join([points(values.mean()), " ", tag("small", f"({', '.join(map(points, values))})")])
             for values in (ours, stock)
@@ -104,11 +104,11 @@ def _scores(scores: list[dict[str, Any]]) -> Html:
         change, interval = over_seeds((ours - stock).tolist()).values()
         gained = with_interval(change, interval, True) if interval else points(change, True)
         rows.append(
-            [f"{found['task']} {metric_name(found['metric'])}, {found['model']}", f"{found['epochs']:g}", *each, gained]
+            [f"{entry['task']} {metric_name(entry['metric'])}, {entry['model']}", f"{entry['epochs']:g}", *each, gained]
         )
         if interval:
             sentences.append(
-                f"On {found['task']} the difference is {'within' if interval[0] <= 0 <= interval[1] else 'beyond'} "
+                f"On {entry['task']} the difference is {'within' if interval[0] <= 0 <= interval[1] else 'beyond'} "
                 f"the noise of {len(ours)} seeds ({span(interval, True)} points)."
             )
     header = ["score", "epochs", "qresearch: mean (seeds)", "stock Trainer: mean (seeds)", "difference (seeds' noise)"]
@@ -116,10 +116,16 @@ def _scores(scores: list[dict[str, Any]]) -> Html:
     return join([tag("p", " ".join([same, *sentences])), table(header, rows)]) if rows else Html()
 
 
-def _graphs(graphs: Result) -> Html:
+def _graphs(architectures: Result) -> Html:
     rows = [
-        [name, *(median_and_range(np.divide(it["hand-written"], it["traced"]), times) for it in works.values())]
-        for name, works in graphs.items()
+        [
+            name,
+            *(
+                median_and_range(np.divide(graphs["hand-written"], graphs["traced"]), times)
+                for graphs in works.values()
+            ),
+        ]
+        for name, works in architectures.items()
     ]
     lead = "The speed of our hand-written int8 graph over that of the traced one, at MiniLM's size with random weights."
     return join([tag("p", lead), table(["architecture", "many rows", "one row"], rows)]) if rows else Html()
@@ -132,15 +138,15 @@ def benchmark_report(result: dict[str, Any], path: Path) -> Report:
         "Each contender has its own process, and they take turns: "
         f"one round to warm up, then {settings['rounds']}. "
         f"A training round is {settings['steps']} optimizer steps on rows typical of the training set; "
-        f"a prediction round is up to {80 * settings['steps']} reported rows, tokenization included, "
+        f"a prediction round is up to {80 * settings['steps']} test rows, tokenization included, "
         "or a quarter of those, one call for each. "
         "The other runtimes get the same weights, the tokenizer without transformers, "
         "batches of about 256 tokens sorted by length, and for many rows a batch on each core. ONNX Runtime has its "
         "transformer optimizer and quantize_dynamic, and OpenVINO's int8 is NNCF's, calibrated on 300 training rows. A "
-        "runtime that is not installed is left out. The padded Trainer pads to 128 in fp32. The "
+        "runtime that is not installed is excluded. The padded Trainer pads to 128 in fp32. The "
         "Trainer at its best groups by length and trains at our precision; so does the Trainer with peft, on a 4-bit "
         "base, and like us without gradient checkpointing. All use fused AdamW. Peak memory is the "
-        "whole process's, libraries included. The ceiling is the machine's best rate on one large matrix product."
+        "whole process's, libraries included. The ceiling is the machine's best rate on one large matmul."
     )
     sections = {
         "answer": _answer(result["races"]) if result["races"] else Html(),

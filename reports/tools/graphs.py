@@ -1,8 +1,11 @@
-"""Hand-written graphs beside traced ones: a hand-written graph is code to maintain, so it must be a tenth faster
-than what tracing gives."""
+"""Hand-written ONNX graphs beside traced ones. One is code to maintain, so it must be a tenth faster.
+
+Speed does not depend on the weights. So each model is a classifier of MiniLM's size, with random weights and random
+tokens, and both graphs are quantized alike. EmbBERT is not among them: its convolution depends on the row's length, and
+cannot be traced.
+"""
 
 import time
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,9 +19,6 @@ from qresearch.models.toys import toy_model
 from qresearch.quantization.schemes import plain_schemes, with_input_grids
 from qresearch.serving.model import Runner
 
-# Speed does not depend on what a model has learnt. So each is a classifier of MiniLM's size, with random weights and
-# random tokens. Both graphs get the same `int8` schemes. EmbBERT is not among them: its convolution depends on the
-# row's length, and cannot be traced.
 _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12}
 
 
@@ -29,21 +29,24 @@ def _model(architecture: str) -> PreTrainedModel:
 
 
 def graph_speeds(model: PreTrainedModel, threads: int, rounds: int, rows: int) -> dict[str, dict[str, list[float]]]:
-    "Rows a second in each round, for `many rows` and `one row`, and for each graph."
-    chance = np.random.default_rng(0)
-    ids = [chance.integers(5, 150, length) for length in chance.integers(8, 48, rows)]
-    schemes = with_input_grids(
-        model.eval(), plain_schemes(model, 8), ragged([{"input_ids": row} for row in ids]), "fixed", False
-    )
+    "The throughput in each round, for `many rows` and `one row`, and for each graph."
+    rng = np.random.default_rng(0)
+    ids = [rng.integers(5, 150, length) for length in rng.integers(8, 48, rows)]
+    tokens = ragged([{"input_ids": row} for row in ids])
+    schemes = with_input_grids(model.eval(), plain_schemes(model, 8), tokens, "fixed", False)
     graphs = {"hand-written": written_model(model, schemes, False), "traced": traced_model(model, schemes, False)}
     runners = {name: Runner(graph.SerializeToString(), threads) for name, graph in graphs.items()}
-    found: dict[str, Any] = {work: {name: [] for name in graphs} for work in ("many rows", "one row")}
-    for _, (work, speeds), (name, runner) in product(range(rounds + 1), found.items(), runners.items()):
-        began = time.perf_counter()
-        for call in [ids] if work == "many rows" else [[row] for row in ids]:
-            runner.logits(call, call)
-        speeds[name].append(len(ids) / (time.perf_counter() - began))
-    return {work: {name: each[1:] for name, each in speeds.items()} for work, speeds in found.items()}
+    calls = {"many rows": [ids], "one row": [[row] for row in ids]}
+    speeds: dict[str, dict[str, list[float]]] = {work: {name: [] for name in graphs} for work in calls}
+    for turn in range(rounds + 1):
+        for work, batches in calls.items():
+            for name, runner in runners.items():
+                began = time.perf_counter()
+                for batch in batches:
+                    runner.logits(batch, batch)
+                if turn > 0:  # The first warms up.
+                    speeds[work][name].append(rows / (time.perf_counter() - began))
+    return speeds
 
 
 def race_graphs(architectures: tuple[str, ...], threads: int, rounds: int, rows: int) -> dict[str, Any]:

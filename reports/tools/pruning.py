@@ -1,4 +1,9 @@
-"""The pruning methods side by side: every method at every sparsity, from one dense run for each task, on one budget."""
+"""The pruning methods side by side: every method at every sparsity, from one dense baseline for each task.
+
+The methods that train all start from the dense baseline, have it as their teacher, and at one sparsity get the same
+steps. The one-shot methods prune that same model. So every difference is paired, and the baseline is trained only once
+for each seed. The sparse recipe sets its own steps and learning rate, as it does for a run that gives only `sparsity`.
+"""
 
 import time
 from pathlib import Path
@@ -19,21 +24,17 @@ from qresearch.models.hardware import restoring_process
 from qresearch.objectives.base import Supervised
 from qresearch.objectives.table import OBJECTIVES
 from qresearch.report.page import Report
-from qresearch.runs.entry import config_and_task
-from qresearch.runs.experiment import run_task
-from qresearch.runs.plan import make_plan
 from qresearch.runs.record import Run
+from qresearch.runs.request import make_request
+from qresearch.runs.runner import spec_for
 from qresearch.sparsity.structured import target_shape
 from qresearch.sparsity.table import PRUNINGS
 from qresearch.studies.noise import Range, difference_range, margin_of, over_seeds_and_rows, score_range
 from qresearch.studies.overwriting import OVERWRITE, clear_runs
 from qresearch.studies.settings import OwnParameters, analysis_folder, one_each, split_settings, write_analysis
-from reports.tools.common import repeating_call
+from reports.tools.common import repeating_call, run_under
 from reports.tools.pruning_page import pruning_report
 
-# The methods that train all start from the dense run, learn from it as their teacher, and at one sparsity get the same
-# steps. The one-shot methods prune that same run. So every difference is paired, and the dense model is trained only
-# once for each seed. The recipe sets its own steps and rate, as it does for a run that gives only `sparsity`.
 _SHARE = number("above 0 and below 1", lambda value: 0 < value < 1)
 _SETTINGS: OwnParameters = {
     "tasks": ("emotion,mrpc", several(TEXT, 1)),
@@ -47,6 +48,8 @@ _SETTINGS: OwnParameters = {
     "calibration_rows": (256, whole_number(1)),
     "seeds": ((), several(whole_number(0))),
 }
+# The parameters that go on to every run.
+_SHARED = ("model", "data", "limit", "seed", "precision", "device", "head_start", "lazy_embeddings", "out")
 
 
 def _cells(settings: dict[str, Any]) -> dict[tuple[str, float], float]:
@@ -71,54 +74,66 @@ def _pruning(method: str, dense: str, epochs: float, lr: float, settings: dict[s
     return common | training | {"teacher": [dense], "baseline": dense}
 
 
-# A run's own speed was measured whenever it finished. For the comparison the models are timed again, taking turns.
 def interleaved_speeds(runs: list[Run], inputs: list, rounds: int = 5) -> list[list[float]]:
-    "For each run's main variant, its rows a second in each round."
-    predictors, speeds = [load(run) for run in runs], [list[float]() for _ in runs]
+    """For each run's main variant, its throughput in each round. A run's own figure was measured whenever it finished,
+    so here the models are timed again, taking turns."""
+    predictors = [load(run) for run in runs]
+    speeds: list[list[float]] = [[] for _ in runs]
     for _ in range(rounds + 1):
-        for predictor, found in zip(predictors, speeds, strict=True):
+        for predictor, each in zip(predictors, speeds, strict=True):
             began = time.perf_counter()
             predictor.predict(inputs)
-            found.append(len(inputs) / (time.perf_counter() - began))
-    return [found[1:] for found in speeds]
+            each.append(len(inputs) / (time.perf_counter() - began))
+    return [each[1:] for each in speeds]
 
 
 def _check(name: str, settings: dict[str, Any], shared: dict[str, Any]) -> None:
     "A mistake in the last task or the last cell must not wait for the first."
-    config, task = config_and_task(name, BARE | shared)
-    if not issubclass(OBJECTIVES[task.objective], Supervised):
-        raise InputError(f"{name} is a task for {task.objective}. This study takes classification and regression.")
-    skeleton = make_plan(config, task).source.skeleton()
+    request = make_request(name, BARE | shared)
+    objective = request.task.objective
+    if not issubclass(OBJECTIVES[objective], Supervised):
+        raise InputError(f"{name} is a task for {objective}. This study takes classification and regression.")
+    skeleton = spec_for(request).model.source.skeleton()
     for method, sparsity in _cells(settings):
         if method == "structured":
-            target_shape(skeleton, sparsity, config.structures)
+            target_shape(skeleton, sparsity, request.config.structures)
+
+
+def _cell(method: str, sparsity: float, run: Run, speeds: list[float] | None) -> dict[str, Any]:
+    sparse = run.result["variants"]["sparse"]
+    return {
+        "method": method,
+        "sparsity": sparsity,
+        "run": run.path.name,
+        "structure": run.result["structure"],
+        "metrics": sparse["metrics"],
+        "interval": sparse["interval"],
+        "difference": sparse["difference"],
+        "bytes": sparse["bytes"],
+        "speeds": speeds,
+        "steps": run.result["training"]["steps"],
+        "matrix_share": compact_share(run.path / "sparse"),
+    }
 
 
 def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, Any], out: Path) -> dict[str, Any]:
     plain = BARE | shared
-    config, task = config_and_task(name, plain)
-    wanted, dense, cells = _cells(settings), run_task(config, task, out), {}
-    for (method, sparsity), epochs in wanted.items():
+    dense = run_under(out, name, plain)
+    runs = {}
+    for (method, sparsity), epochs in _cells(settings).items():
         say(f"{name}: {method} at {sparsity:.0%}")
         given = plain | _pruning(method, str(dense.path), epochs, lr, settings) | {"sparsity": sparsity}
-        cells[method, sparsity] = run_task(*config_and_task(name, given), out)
-    sparsest = max((cell for cell in cells if cell[0] != "structured"), key=lambda cell: cell[1], default=None)
-    timed = [cell for cell in cells if cell[0] == "structured" or cell == sparsest]
-    splits = assign_splits(task, config.limit, config.seed)
-    inputs = inputs_of(sample_rows(splits.test, 256, seed=0))
-    dense_speeds, *speeds = interleaved_speeds([dense, *(cells[cell] for cell in timed)], inputs)
-    return {
-        "dense": dense.result,
-        "dense_speeds": dense_speeds,
-        "lr": lr,
-        "cells": [
-            {"method": method, "sparsity": sparsity, "run": run.path.name, "structure": run.result["structure"]}
-            | {key: run.result["variants"]["sparse"][key] for key in ("metrics", "interval", "difference", "bytes")}
-            | {"speeds": dict(zip(timed, speeds, strict=True)).get((method, sparsity))}
-            | {"steps": run.result["training"]["steps"], "matrix_share": compact_share(run.path / "sparse")}
-            for (method, sparsity), run in cells.items()
-        ],
-    }
+        runs[method, sparsity] = run_under(out, name, given)
+
+    sparsest = max((cell for cell in runs if cell[0] != "structured"), key=lambda cell: cell[1], default=None)
+    timed = [cell for cell in runs if cell[0] == "structured" or cell == sparsest]
+    request = make_request(name, plain)
+    test = assign_splits(request.task, request.config.limit, request.config.seed).test
+    inputs = inputs_of(sample_rows(test, 256, seed=0))
+    dense_speeds, *others = interleaved_speeds([dense, *(runs[cell] for cell in timed)], inputs)
+    speeds = dict(zip(timed, others, strict=True))
+    cells = [_cell(*cell, run, speeds.get(cell)) for cell, run in runs.items()]
+    return {"dense": dense.result, "dense_speeds": dense_speeds, "lr": lr, "cells": cells}
 
 
 def _mean(estimates: list[dict[str, Any]], possible: Range) -> dict[str, Any]:
@@ -133,11 +148,13 @@ def _score(model: dict[str, Any], metric: str) -> dict[str, Any]:
 
 def _over_seeds(seeds: list[dict[str, Any]]) -> dict[str, Any]:
     "The first seed's findings. Of several, each score is their mean."
-    first, metric = seeds[0], seeds[0]["dense"]["metric"]
+    first = seeds[0]
+    metric = seeds[0]["dense"]["metric"]
     dense = [_score(seed["dense"]["variants"]["dense"], metric) for seed in seeds]
     if len(seeds) == 1:
         return first | {"score": dense[0]}
-    cells, possible = [], score_range(metric, [score["value"] for score in dense])
+    cells = []
+    possible = score_range(metric, [score["value"] for score in dense])
     for same in zip(*(seed["cells"] for seed in seeds), strict=True):
         score = _mean([_score(cell, metric) for cell in same], possible)
         means = {"metrics": {metric: score["value"]}, "interval": score["interval"]}
@@ -149,13 +166,12 @@ def _over_seeds(seeds: list[dict[str, Any]]) -> dict[str, Any]:
 @restoring_process()
 def compare_pruning(**parameters: Any) -> Report:
     "Compare the pruning methods. `nbs/sparsity.ipynb` lists the parameters. Finished runs under `out` are reused."
-    settings, shared = split_settings(
-        parameters, _SETTINGS | OVERWRITE, ["model", "data", "limit", "seed", "precision", "device", "out"]
-    )
+    settings, shared = split_settings(parameters, _SETTINGS | OVERWRITE, _SHARED)
     shared, out = analysis_folder(shared, "sparsity")
     if settings["seeds"] and "seed" in shared:
         raise InputError("seed and seeds are both given. Leave one of them out.")
-    rates, seeds = one_each(settings, "lr", "tasks"), [{"seed": seed} for seed in settings["seeds"]] or [{}]
+    rates = one_each(settings, "lr", "tasks")
+    seeds = [{"seed": seed} for seed in settings["seeds"]] or [{}]
     several(choice(*PRUNINGS, "structured")).checked("methods", settings["methods"])
     with quiet():
         for name in rates:

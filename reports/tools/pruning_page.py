@@ -1,5 +1,4 @@
-"""The report on pruning methods: score against sparsity for each method, and what the zeros buy in bytes and in
-time."""
+"""The report on pruning methods: score against sparsity, and what the zeros save in bytes and in time."""
 
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,6 @@ from qresearch.report.style import (
 from reports.tools.common import median_and_range
 
 
-# A method *holds* at a sparsity if it is within a point of dense there and at every lower sparsity that was tried.
 def _by_method(task: Result) -> dict[str, list[dict[str, Any]]]:
     methods: dict[str, list[dict[str, Any]]] = {}
     for cell in task["cells"]:
@@ -35,6 +33,7 @@ def _by_method(task: Result) -> dict[str, list[dict[str, Any]]]:
 
 
 def holds_until(cells: list[dict[str, Any]]) -> float:
+    """The highest sparsity at which a method is within a point of dense, and was at every lower one."""
     reached = 0.0
     for cell in cells:
         if round(cell["difference"]["value"], 6) < -0.01:
@@ -48,8 +47,10 @@ def _name(task: Result) -> str:
 
 
 def _verdict(task: Result) -> str:
-    result, reach = task["dense"], {method: holds_until(cells) for method, cells in _by_method(task).items()}
-    dense, held = task["score"], sorted(filter(reach.get, reach), key=lambda method: -reach[method])
+    result = task["dense"]
+    reach = {method: holds_until(cells) for method, cells in _by_method(task).items()}
+    dense = task["score"]
+    held = sorted(filter(reach.get, reach), key=lambda method: -reach[method])
     methods = ", ".join(f"{method} to {reach[method]:.0%}" for method in held) or "no method"
     return (
         f"On {_name(task)} dense scores {points(dense['value'])} {metric_name(result['metric'])} "
@@ -63,12 +64,13 @@ def _differences(task: Result) -> Html:
     shares = shares or [cell["sparsity"] for cell in task["cells"]]
     rows = []
     for method, cells in _by_method(task).items():
-        found = {cell["sparsity"]: change_cell(cell["difference"]) for cell in cells}
-        rows.append([method, *(found.get(share, "") for share in shares)])
+        changes = {cell["sparsity"]: change_cell(cell["difference"]) for cell in cells}
+        rows.append([method, *(changes.get(share, "") for share in shares)])
     trained = [cell for cell in task["cells"] if cell["steps"] and not cell["structure"]]
     for name, is_recipe in {"(steps of the recipe)": True, "(steps of training)": False}.items():
         steps = {cell["sparsity"]: cell["steps"] for cell in trained if (cell["method"] == "recipe") == is_recipe}
-        rows += [[name, *(f"{steps[share]:,}" for share in shares)]] if steps else []
+        if steps:
+            rows.append([name, *(f"{steps[share]:,}" for share in shares)])
     return table([f"{_name(task)}: against dense (95% interval)", *(f"{share:.0%}" for share in shares)], rows)
 
 
@@ -94,7 +96,8 @@ def _curves(task: Result, trained: bool) -> Html:
     if last["interval"][0] <= result["chance"]:
         best = f"At {last['sparsity']:.0%} no method is clearly above a constant answer"
     caption = f"{how} on {_name(task)}. {best}. A bar is the 95% interval."
-    caption += " The structured model is a small dense one with as many weights." * ("structured" in methods)
+    if "structured" in methods:
+        caption += " The structured model is a small dense one with as many weights."
     return figure(draw, caption, "weights of the blocks pruned (%)", score_label(metric))
 
 
@@ -103,10 +106,8 @@ def _gains(task: Result) -> Html:
     rows: list[list[Any]] = [["dense", "", "", "", megabytes(dense["bytes"]), "", times(1)]]
     for cell in filter(lambda cell: cell["speeds"], task["cells"]):
         shape = cell["structure"] and cell["structure"]["after"]
-        name, kept = (
-            f"{cell['method']}, {cell['sparsity']:.0%}",
-            " / ".join(f"{count:,}" for count in (shape or {}).values()),
-        )
+        name = f"{cell['method']}, {cell['sparsity']:.0%}"
+        kept = " / ".join(f"{count:,}" for count in (shape or {}).values())
         sizes = [megabytes(cell["bytes"]), f"{cell['matrix_share']:.1%}" if cell["matrix_share"] else ""]
         faster = median_and_range(np.array(cell["speeds"]) / task["dense_speeds"], times)
         rows.append([name, kept, f"{cell['steps']:,}", change_cell(cell["difference"]), *sizes, faster])
@@ -115,12 +116,13 @@ def _gains(task: Result) -> Html:
 
 
 def _method(result: dict[str, Any]) -> Html:
-    settings, notes = result["settings"], []
+    settings = result["settings"]
+    notes = []
     for task in result["tasks"]:
         dense, data = task["dense"], task["dense"]["data"]
         notes.append(
             f"{_name(task)}: the dense run took {dense['training']['steps']:,} steps, and pruning in training has a "
-            f"peak rate of {task['lr']:g}. Scores are on "
+            f"peak learning rate of {task['lr']:g}. Scores are on "
             f"{data['rows'][data['reported_on']]:,} {data['reported_on']} rows; threads in training: "
             f"{dense['environment']['threads']}. {' '.join(dense['notes'])}"
         )
@@ -128,12 +130,14 @@ def _method(result: dict[str, Any]) -> Html:
     if len(settings["seeds"]) > 1:
         seeds = f"Each score is the mean of {len(settings['seeds'])} seeds, each with its own dense run; "
         seeds += "its interval covers the noise of the seeds and of the rows."
-    recipe = "The recipe has its own steps, rate and losses. " * ("recipe" in settings["methods"])
+    recipe = (
+        "The sparse recipe has its own steps, learning rate and losses. " if "recipe" in settings["methods"] else ""
+    )
     method = (
         "Every method starts from the task's dense run. Those that train learn from it as their teacher "
         f"(distill_hidden={settings['distill_hidden']:g}); static draws its masks at random, and so gains least from "
         f"that start. {recipe}Calibration sees {settings['calibration_rows']:,} training rows. {seeds} "
-        "Speeds come from five interleaved rounds on up to 256 reported rows, tokenization included."
+        "Speeds come from five interleaved rounds on up to 256 test rows, tokenization included."
     )
     return join([tag("p", method), bullets(notes), how_to_repeat(f"{result['call']}.save()", result["environment"])])
 

@@ -1,4 +1,8 @@
-"""Other small classifiers: what a user would try in place of `shrink`, each as its manual has it."""
+"""Other small classifiers: what a user would try in place of `shrink`, each as its manual recommends.
+
+Each trains on the baseline's training set, may tune on its validation set, saves its model into a folder, and returns
+the model as loaded from there. Only TF-IDF has features for a pair; the others get the two texts joined.
+"""
 
 import re
 import tempfile
@@ -20,9 +24,6 @@ from qresearch.data.task import labels_of, texts_of
 from qresearch.runs.references import tfidf_matrix, tfidf_words
 
 
-# A rival trains on the baseline's training rows, may choose on its validation rows, and saves what it needs to answer
-# into a folder. It returns the model as loaded from there. Only TF-IDF has features for a pair; the others get the two
-# texts joined.
 @dataclass(frozen=True)
 class Entry:
     "`encoder` is the baseline's starting model, `seconds` the time for tuning, and `device` where torch trains."
@@ -44,23 +45,25 @@ def _joined(rows: list[tuple[str, ...]]) -> list[str]:
 
 
 def tfidf(entry: Entry) -> Predict:
-    words = tfidf_words(rows := texts_of(entry.train))
+    rows = texts_of(entry.train)
+    words = tfidf_words(rows)
     features, held = tfidf_matrix(words, rows), tfidf_matrix(words, texts_of(entry.validation))
     fitted = (LinearSVC(C=strength, random_state=0).fit(features, labels_of(entry.train)) for strength in (0.1, 0.3, 1))
-    head = max(fitted, key=lambda found: found.score(held, labels_of(entry.validation)))
+    head = max(fitted, key=lambda model: model.score(held, labels_of(entry.validation)))
     head.coef_ = head.coef_.astype(np.float32)
     joblib.dump((words, head), entry.folder / "model.joblib")
     words, head = joblib.load(entry.folder / "model.joblib")
     return lambda rows: head.predict(tfidf_matrix(words, rows))
 
 
-# fastText tunes itself, and is then quantized with its 20,000 best features; tuning for a size would spend all its
-# time on quantizing. Its text is in lower case, with punctuation set apart, as in its tutorial.
 def _spaced(rows: list[tuple[str, ...]]) -> list[str]:
+    """In lower case, with punctuation set apart, as in fastText's tutorial."""
     return [" ".join(re.findall(r"\w+|\S", text.lower())) for text in _joined(rows)]
 
 
 def fasttext(entry: Entry) -> Predict:
+    """It tunes itself, and is then quantized with its 20,000 best features; tuning for a size would spend all its time
+    on quantizing."""
     library = import_module("fasttext")
     with tempfile.TemporaryDirectory() as scratch:
         for name, rows in (("train", entry.train), ("validation", entry.validation)):
@@ -75,33 +78,37 @@ def fasttext(entry: Entry) -> Predict:
     model.save_model(str(entry.folder / "model.ftz"))
     model = library.load_model(str(entry.folder / "model.ftz"))
     return lambda rows: [
-        int(found[0].removeprefix("__label__")) if found else 0 for found in model.predict(_spaced(rows))[0]
+        int(labels[0].removeprefix("__label__")) if labels else 0 for labels in model.predict(_spaced(rows))[0]
     ]
 
 
-# model2vec distils static vectors from the encoder, and trains them with a small head.
 @cache
 def _distilled(encoder: str, device: str) -> Any:
     return import_module("model2vec.distill").distill(encoder, device=device)
 
 
 def model2vec(entry: Entry) -> Predict:
+    """It distils static embeddings from the encoder, and trains them with a small head."""
     model = import_module("model2vec.train").StaticModelForClassification.from_static_model(
         model=_distilled(entry.encoder, entry.device)
     )
-    (texts, labels), (held, truths) = (
-        (_joined(texts_of(rows)), list(map(str, labels_of(rows)))) for rows in (entry.train, entry.validation)
+    model.fit(
+        _joined(texts_of(entry.train)),
+        [str(label) for label in labels_of(entry.train)],
+        X_val=_joined(texts_of(entry.validation)),
+        y_val=[str(label) for label in labels_of(entry.validation)],
+        device=entry.device,
     )
-    model.fit(texts, labels, X_val=held, y_val=truths, device=entry.device)
     model.to_pipeline().save_pretrained(str(entry.folder))
     pipeline = import_module("model2vec.inference").StaticModelPipeline.from_pretrained(str(entry.folder))
     return lambda rows: pipeline.predict(_joined(rows), use_multiprocessing=False).astype(int)
 
 
-# SetFit tunes the encoder on pairs of rows, whose number grows with the square of theirs. It gets 1,600 pairs, from at
-# most 10,000 rows, and fits its logistic head on those rows.
 def setfit(entry: Entry) -> Predict:
-    library, rows = import_module("setfit"), sample_rows(entry.train, 10_000, seed=0)
+    """It tunes the encoder on pairs of rows, whose number grows with the square of theirs. It gets 1,600 pairs, from at
+    most 10,000 rows, and fits its logistic head on those rows."""
+    library = import_module("setfit")
+    rows = sample_rows(entry.train, 10_000, seed=0)
     model = library.SetFitModel.from_pretrained(entry.encoder, device=entry.device)
     with tempfile.TemporaryDirectory() as scratch:
         settings = {

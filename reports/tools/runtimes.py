@@ -1,4 +1,9 @@
-"""Other runtimes: the same weights in ONNX Runtime, OpenVINO and CTranslate2, each as its manual recommends."""
+"""The same weights in ONNX Runtime, OpenVINO and CTranslate2, each as its manual recommends.
+
+A runtime goes from text to logits, and gets what helps us: the tokenizer without transformers around it, rows sorted by
+length in batches of about 256 tokens, and for many rows a batch on each core. It finds the model in `folder/dense`, and
+its traced graph beside that. All but ONNX Runtime need `pip install ".[peers]"`.
+"""
 
 import io
 import os
@@ -23,9 +28,6 @@ from qresearch.models.architectures import ARCHITECTURES
 from qresearch.models.patches import using_attention
 from qresearch.serving.model import onnxruntime
 
-# A peer goes from text to logits, and gets what helps us: the tokenizer without transformers around it, rows sorted by
-# length in batches of about 256 tokens, and for many rows a batch on each core. It finds the model in `folder/dense`,
-# and its traced graph beside that.
 Batch = dict[str, np.ndarray]
 Runs = Callable[[list[Batch]], list[np.ndarray]]
 
@@ -34,7 +36,8 @@ def _batches(tokenizer: Tokenizer, inputs: list, names: list[str]) -> tuple[list
     "And the order that puts their rows back."
     rows = tokenizer.encode_batch_fast(inputs)
     lengths = np.array([len(row) for row in rows])
-    order, batches = np.argsort(lengths), []
+    order = np.argsort(lengths)
+    batches = []
     parts = np.split(order, np.flatnonzero(np.diff(lengths[order].cumsum() // 256)) + 1) if len(rows) > 1 else [order]
     for part in parts:
         for row in part:
@@ -60,8 +63,8 @@ def save_traced(model: PreTrainedModel, tokenizer: Any, max_length: int, folder:
         )
 
 
-# Its transformer optimizer, and then `quantize_dynamic`.
 def _save_onnxruntime(model: PreTrainedModel, folder: Path, calibration: list[Batch]) -> None:
+    """Its transformer optimizer, and then `quantize_dynamic`."""
     onnxruntime()
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
@@ -81,46 +84,47 @@ def _open_onnxruntime(folder: Path, threads: int, singly: bool) -> Runs:
     return lambda batches: list(spread(lambda batch: session.run(None, batch)[0], batches))
 
 
-# In floats, and in int8 by NNCF on training rows. Both report their use to Intel unless told not to.
 def _intel(module: str) -> Any:
+    """OpenVINO and NNCF report their use to Intel unless told not to."""
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
     os.environ.setdefault("NNCF_CI", "1")
     return import_module(module)
 
 
-def _save_openvino(rounded: bool, model: PreTrainedModel, folder: Path, calibration: list[Batch]) -> None:
-    found = _intel("openvino").Core().read_model(folder / "traced.onnx")
-    if rounded:
+def _save_openvino(quantized: bool, model: PreTrainedModel, folder: Path, calibration: list[Batch]) -> None:
+    graph = _intel("openvino").Core().read_model(folder / "traced.onnx")
+    if quantized:
         nncf = _intel("nncf")
         with redirect_stdout(io.StringIO()):
-            found = nncf.quantize(found, nncf.Dataset(calibration), model_type=nncf.ModelType.TRANSFORMER)
-    _intel("openvino").save_model(found, folder / f"openvino-{rounded}.xml", compress_to_fp16=False)
+            graph = nncf.quantize(graph, nncf.Dataset(calibration), model_type=nncf.ModelType.TRANSFORMER)
+    _intel("openvino").save_model(graph, folder / f"openvino-{quantized}.xml", compress_to_fp16=False)
 
 
-def _open_openvino(rounded: bool, folder: Path, threads: int, singly: bool) -> Runs:
+def _open_openvino(quantized: bool, folder: Path, threads: int, singly: bool) -> Runs:
     hints = {"PERFORMANCE_HINT": "LATENCY"} if singly else {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": threads}
     compiled = (
         _intel("openvino")
         .Core()
-        .compile_model(folder / f"openvino-{rounded}.xml", "CPU", hints | {"INFERENCE_NUM_THREADS": threads})
+        .compile_model(folder / f"openvino-{quantized}.xml", "CPU", hints | {"INFERENCE_NUM_THREADS": threads})
     )
     if singly:
         request = compiled.create_infer_request()
         return lambda batches: [request.infer(batch)[0] for batch in batches]
-    queue, found = _intel("openvino").AsyncInferQueue(compiled), dict[int, np.ndarray]()
-    queue.set_callback(lambda request, at: found.update({at: request.get_output_tensor(0).data.copy()}))
+    queue = _intel("openvino").AsyncInferQueue(compiled)
+    outputs: dict[int, np.ndarray] = {}
+    queue.set_callback(lambda request, at: outputs.update({at: request.get_output_tensor(0).data.copy()}))
 
     def run(batches: list[Batch]) -> list[np.ndarray]:
         for at, batch in enumerate(batches):
             queue.start_async(batch, at)
         queue.wait_all()
-        return [found[at] for at in range(len(batches))]
+        return [outputs[at] for at in range(len(batches))]
 
     return run
 
 
-# It runs the body in int8. The head is a few small products in NumPy.
 def _save_ctranslate2(model: PreTrainedModel, folder: Path, calibration: list[Batch]) -> None:
+    """It runs the body in int8. The head is a few small matmuls in NumPy."""
     import_module("ctranslate2.converters").TransformersConverter(str(folder / "dense")).convert(
         str(folder / "ctranslate2"), quantization="int8"
     )
@@ -150,7 +154,6 @@ def _open_ctranslate2(folder: Path, threads: int, singly: bool) -> Runs:
     return lambda batches: list(spread(logits, batches))
 
 
-# All but the first need `pip install ".[peers]"`.
 @dataclass(frozen=True)
 class Runtime:
     "It needs these `packages`, and takes these `architectures`; all, if none is named."
@@ -161,9 +164,9 @@ class Runtime:
     architectures: tuple[str, ...] = ()
 
     def takes(self, model: PreTrainedModel) -> bool:
-        return all(map(find_spec, self.packages)) and model.config.model_type in (
-            self.architectures or [model.config.model_type]
-        )
+        if self.architectures and model.config.model_type not in self.architectures:
+            return False
+        return all(find_spec(package) for package in self.packages)
 
 
 RUNTIMES = {

@@ -1,8 +1,13 @@
-"""The scoreboard: `shrink` beside its rivals, on the same rows in one run."""
+"""`shrink` beside other small classifiers, on the same rows in one run.
+
+Once a search has chosen, all its models are scored on the test set, to draw its Pareto front there. Nothing is chosen
+on those scores. Each task's numbers are cached under `out`, so an interrupted scoreboard resumes.
+"""
 
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from qresearch.backends.predictor import load
-from qresearch.config.errors import listing, refuse
+from qresearch.config.errors import InputError, listing
 from qresearch.config.files import Result, digest, read_json, write_json
 from qresearch.config.messages import quiet, say
 from qresearch.config.values import NOT_NEGATIVE, POSITIVE, TEXT, choice, optional, several
@@ -19,11 +24,12 @@ from qresearch.data.task import labels_of, texts_of
 from qresearch.models.hardware import restoring_process
 from qresearch.objectives.metrics import classification_scores, interval, resampled
 from qresearch.report.page import Report
-from qresearch.runs.experiment import run_task
-from qresearch.runs.folder import file_stem
-from qresearch.runs.plan import Plan
+from qresearch.runs.resolve import request_of
+from qresearch.runs.runner import run_request
+from qresearch.runs.spec import RunSpec
+from qresearch.runs.store import file_stem
 from qresearch.studies.settings import OwnParameters, analysis_folder, split_settings, write_analysis
-from qresearch.studies.shrink import Shrunk, baseline_plan, shrink
+from qresearch.studies.shrink import Shrunk, baseline_spec, shrink
 from qresearch.studies.shrink.budget import Budget
 from qresearch.studies.store import study_folder
 from qresearch.studies.workers import Failure, attempt
@@ -34,88 +40,89 @@ from reports.tools.rivals import RIVALS, Entry, Predict
 from reports.tools.scoreboard_page import scoreboard_report
 
 
-# Once a search has chosen, all its models are scored on the reported rows, to draw its front there. Nothing is chosen
-# on those scores. Each task's numbers are kept under `out`, so an interrupted scoreboard goes on.
-# `tests/test_shrink.py` runs it on a toy.
-def _measured(predict: Predict, plan: Plan) -> tuple[np.ndarray, Result]:
-    "Its classes for the reported rows, and its score and speed there: the better of two passes, if one is quick."
-    rows, truths, seconds = texts_of(plan.splits.test), labels_of(plan.splits.test), list[float]()
+def _measured(predict: Predict, spec: RunSpec) -> tuple[np.ndarray, Result]:
+    "Its predictions for the test set, and its score and throughput there: the better of two passes, if one is quick."
+    rows, truths = texts_of(spec.data.splits.test), labels_of(spec.data.splits.test)
+    seconds: list[float] = []
     while len(seconds) < 2 and sum(seconds) < 2:
-        began, said = time.perf_counter(), np.asarray(predict(rows))
+        began = time.perf_counter()
+        predictions = np.asarray(predict(rows))
         seconds.append(time.perf_counter() - began)
-    draws = resampled(lambda at: classification_scores(said[at], truths[at], len(plan.task.labels)), len(truths))
-    score = {"value": classification_scores(said, truths, len(plan.task.labels))[plan.metric]}
-    return said, {
-        "score": score | {"interval": interval(draws[plan.metric])},
-        "examples_per_second": len(rows) / min(seconds),
-    }
+    classes, metric = len(spec.data.task.labels), spec.data.metric
+    draws = resampled(lambda sample: classification_scores(predictions[sample], truths[sample], classes), len(truths))
+    score = {"value": classification_scores(predictions, truths, classes)[metric], "interval": interval(draws[metric])}
+    return predictions, {"score": score, "examples_per_second": len(rows) / min(seconds)}
 
 
 def _ours(folder: Path, labels: list[str]) -> Predict:
-    predictor, ids = load(folder, device="cpu"), {name: index for index, name in enumerate(labels)}
+    predictor = load(folder, device="cpu")
+    ids = {name: index for index, name in enumerate(labels)}
     return lambda rows: [ids[name] for name in predictor.predict([row if len(row) == 2 else row[0] for row in rows])]
 
 
-def _rival(name: str, plan: Plan, seconds: float) -> Result:
-    say(f"Training {name} on {plan.task.name}")
+def _rival(name: str, spec: RunSpec, seconds: float) -> Result:
+    say(f"Training {name} on {spec.data.task.name}")
     with tempfile.TemporaryDirectory() as scratch:
-        assert plan.splits.train and plan.splits.validation
+        assert spec.data.splits.train and spec.data.splits.validation
         entry = Entry(
-            plan.splits.train,
-            plan.splits.validation,
-            plan.source.location,
+            spec.data.splits.train,
+            spec.data.splits.validation,
+            spec.model.source.location,
             seconds,
-            plan.hardware.threads,
+            spec.model.hardware.threads,
             Path(scratch),
-            plan.hardware.device,
+            spec.model.hardware.device,
         )
-        began, predict = time.monotonic(), RIVALS[name](entry)
-        found = {"seconds": time.monotonic() - began}
+        began = time.monotonic()
+        predict = RIVALS[name](entry)
+        training_seconds = time.monotonic() - began
         size = sum(file.stat().st_size for file in Path(scratch).rglob("*") if file.is_file() and file.suffix != ".md")
-    return found | {"ship_bytes": size} | _measured(predict, plan)[1]
+    return {"seconds": training_seconds, "ship_bytes": size} | _measured(predict, spec)[1]
 
 
-def _scored_search(found: Shrunk, plan: Plan) -> Result:
-    result, validation, said, front = found.result, plan.splits.validation, [], []
+def _scored_search(study: Shrunk, spec: RunSpec) -> Result:
+    result, splits = study.result, spec.data.splits
     models = [model for model in result["models"] if model["variant"] in ("int8", "int4")]
+    predictions, front = [], []
     for model in (result["baseline"], *models):
-        classes, measured = _measured(
-            predict := _ours(found.path / model["run"] / model["variant"], plan.task.labels), plan
-        )
-        said.append(np.concatenate([classes, predict(texts_of(validation))]))
+        predict = _ours(study.path / model["run"] / model["variant"], spec.data.task.labels)
+        on_test, measured = _measured(predict, spec)
+        predictions.append(np.concatenate([on_test, predict(texts_of(splits.validation))]))
         front.append({key: model.get(key) for key in ("candidate", "variant", "ship_bytes")} | measured)
-    truths = np.concatenate([labels_of(plan.splits.test), labels_of(validation)])
-    rates = holding_rates(
-        Budget(**result["budget"]), models, np.array(said[1:]), said[0], truths, min(300, len(truths) // 2)
-    )
+    truths = np.concatenate([labels_of(splits.test), labels_of(splits.validation)])
+    drawn = min(300, len(truths) // 2)
+    rates = holding_rates(Budget(**result["budget"]), models, np.array(predictions[1:]), predictions[0], truths, drawn)
     kept = {key: result[key] for key in ("winner", "seconds", "baseline_seconds", "data")}
-    return kept | {"metric": plan.metric, "baseline": front[0], "models": front[1:], "holding": rates}
+    return kept | {"metric": spec.data.metric, "baseline": front[0], "models": front[1:], "holding": rates}
 
 
 def _kept(file: Path, make: Callable[[], Any]) -> Result:
     if not file.is_file():
-        if isinstance(found := attempt(make), Failure):
-            say(f"{file.stem} failed: {found.why}", warning=True)
-            return {"failed": found.why}
-        write_json(file, found)
+        outcome = attempt(make)
+        if isinstance(outcome, Failure):
+            say(f"{file.stem} failed: {outcome.why}", warning=True)
+            return {"failed": outcome.why}
+        write_json(file, outcome)
     return read_json(file)
 
 
-def _on_task(plan: Plan, shared: Result, settings: Result, out: Path) -> Result:
-    folder, minutes = out / file_stem(plan.task.name), None
+def _on_task(spec: RunSpec, shared: Result, settings: Result, out: Path) -> Result:
+    folder = out / file_stem(spec.data.task.name)
+    minutes = None
     if settings["search_minutes"]:
         with study_folder(folder, "shrink"):
-            baseline = run_task(plan.config, plan.task, folder, choice=plan.choice)
+            baseline = run_request(replace(request_of(spec), runs=folder, choice=spec.model.choice))
         minutes = round(working_seconds(baseline.path / "events.jsonl") / 60 + settings["search_minutes"], 1)
-    found = shrink(plan.config.task, **shared, max_drop=settings["max_drop"], minutes=minutes, out=folder)
-    ours = _kept(folder / f"scoreboard-{digest(found.result, 8)}.json", partial(_scored_search, found, plan))
-    refuse({f"{plan.task.name} could not be scored ({ours.get('failed')}).": "failed" in ours})
+    study = shrink(spec.config.task, **shared, max_drop=settings["max_drop"], minutes=minutes, out=folder)
+    ours = _kept(folder / f"scoreboard-{digest(study.result, 8)}.json", partial(_scored_search, study, spec))
+    if "failed" in ours:
+        raise InputError(f"{spec.data.task.name} could not be scored ({ours['failed']}).")
     seconds = settings["tuning_seconds"] or ours["seconds"] - ours["baseline_seconds"]
-    key = digest([found.result["baseline"]["run"], settings["tuning_seconds"]], 8)
+    key = digest([study.result["baseline"]["run"], settings["tuning_seconds"]], 8)
     rivals = {
-        name: _kept(folder / f"{name}-{key}.json", partial(_rival, name, plan, seconds))
+        name: _kept(folder / f"{name}-{key}.json", partial(_rival, name, spec, seconds))
         for name in settings["rivals"]
-        if f"{plan.task.name}:{name}" not in settings["without"]
+        if f"{spec.data.task.name}:{name}" not in settings["without"]
     }
     return ours | {"minutes": minutes, "rivals": rivals}
 
@@ -138,13 +145,14 @@ def scoreboard(**parameters: Any) -> Report:
     )
     shared, out = analysis_folder(shared, "scoreboard")
     absent = [name for name in settings["rivals"] if name != "tfidf" and not find_spec(name)]
-    refuse({f'{listing(absent)} must be installed. Run `pip install ".[peers]"`, or name other rivals.': absent})
+    if absent:
+        raise InputError(f'{listing(absent)} must be installed. Run `pip install ".[peers]"`, or name other rivals.')
     with quiet():
-        plans = [baseline_plan(task, shared) for task in settings["tasks"]]
-    refuse(
-        {f"{plan.task.name} is no task of classification.": plan.task.objective != "classification" for plan in plans}
-    )
-    tasks = [_on_task(plan, shared, settings, out) for plan in plans]
+        specs = [baseline_spec(task, shared) for task in settings["tasks"]]
+    for spec in specs:
+        if spec.data.task.objective != "classification":
+            raise InputError(f"{spec.data.task.name} is not a classification task.")
+    tasks = [_on_task(spec, shared, settings, out) for spec in specs]
     call = repeating_call(scoreboard, parameters)
     result = write_analysis(out / "scoreboard.json", call, shared.get("device"), settings=settings, tasks=tasks)
     return scoreboard_report(result, out / "scoreboard.html")

@@ -1,4 +1,4 @@
-"""The scoreboard's report: for each task the winner, the rivals, and the front between them."""
+"""The scoreboard's report: for each task the winner, the other classifiers, and our Pareto front."""
 
 import statistics
 from pathlib import Path
@@ -24,11 +24,11 @@ from qresearch.report.style import (
 )
 
 
-# A rival is matched if some model of our search is at least as accurate on the reported rows, and no larger.
-# `tests/test_shrink.py` reads the page.
 def is_matched(rival: Result, models: list[Result]) -> bool:
+    """Whether some model of our search is at least as accurate on the test set, and no larger."""
     return any(
-        it["score"]["value"] >= rival["score"]["value"] and it["ship_bytes"] <= rival["ship_bytes"] for it in models
+        model["score"]["value"] >= rival["score"]["value"] and model["ship_bytes"] <= rival["ship_bytes"]
+        for model in models
     )
 
 
@@ -46,7 +46,7 @@ def _answer(tasks: list[Result], max_drop: float) -> Html:
         "than their "
         f"baselines and {statistics.geometric_mean(faster):,.1f} times as fast (geometric means); at worst "
         f"{min(smaller):,.1f} "
-        f"and {min(faster):,.1f} times. The budget held on the reported rows of "
+        f"and {min(faster):,.1f} times. The budget held on the test set of "
         f"{sum(bool(task['winner']) and not task['winner']['misses'] for task in tasks)} of {len(tasks)} tasks. Of "
         f"{len(rivals)} rivals' models, {sum(is_matched(rival, task['models']) for rival, task in rivals)} are "
         "matched by one of "
@@ -55,7 +55,7 @@ def _answer(tasks: list[Result], max_drop: float) -> Html:
     rows = []
     for task, *gains in zip(tasks, smaller, faster, strict=True):
         winner, base = task["winner"], points(task["baseline"]["score"]["value"])
-        found = (
+        outcome = (
             [
                 f"{winner['candidate']}, {winner['variant']}",
                 change_cell(winner["difference"]),
@@ -65,7 +65,7 @@ def _answer(tasks: list[Result], max_drop: float) -> Html:
             else ["none", "", ""]
         )
         spent = f"{task['baseline_seconds'] / 60:.1f} + {(task['seconds'] - task['baseline_seconds']) / 60:.1f}"
-        rows.append([task["data"]["name"], base, *found, *map(times, gains), spent])
+        rows.append([task["data"]["name"], base, *outcome, *map(times, gains), spent])
     header = [
         "task",
         "baseline",
@@ -82,35 +82,44 @@ def _answer(tasks: list[Result], max_drop: float) -> Html:
 def _task(task: Result) -> Html:
     rivals = {name: rival for name, rival in task["rivals"].items() if "failed" not in rival}
     named = {"baseline": task["baseline"] | {"seconds": task["baseline_seconds"]}}
-    for model in task["models"] if task["winner"] else ():
-        if all(model[key] == task["winner"][key] for key in ("candidate", "variant")):
+    for model in task["models"]:
+        if task["winner"] and all(model[key] == task["winner"][key] for key in ("candidate", "variant")):
             named["our winner"] = model | {"seconds": task["seconds"]}
-    flags = pareto_front([(it["score"]["value"], -it["ship_bytes"]) for it in task["models"]])
+    flags = pareto_front([(model["score"]["value"], -model["ship_bytes"]) for model in task["models"]])
     front = sorted(
-        (it for it, flag in zip(task["models"], flags, strict=True) if flag), key=lambda it: it["ship_bytes"]
+        (model for model, flag in zip(task["models"], flags, strict=True) if flag),
+        key=lambda model: model["ship_bytes"],
     )
 
     def draw(axes: Axes) -> None:
-        sizes, scores = [it["ship_bytes"] / 1e6 for it in front], [100 * it["score"]["value"] for it in front]
+        sizes, scores = (
+            [model["ship_bytes"] / 1e6 for model in front],
+            [100 * model["score"]["value"] for model in front],
+        )
         axes.plot(sizes, scores, ".-", color="grey", drawstyle="steps-post", label="our front")
-        for index, (name, it) in enumerate((named | rivals).items()):
+        for index, (name, model) in enumerate((named | rivals).items()):
             axes.plot(
-                it["ship_bytes"] / 1e6, 100 * it["score"]["value"], linestyle="none", label=name, **nth_look(index)
+                model["ship_bytes"] / 1e6,
+                100 * model["score"]["value"],
+                linestyle="none",
+                label=name,
+                **nth_look(index),
             )
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:,g}")
         legend_above(axes)
 
+    matched = {name: "yes" if is_matched(rival, task["models"]) else "no" for name, rival in rivals.items()}
     rows = [
         [
             name,
-            with_interval(**it["score"]),
-            megabytes(it["ship_bytes"]),
-            speed(it["examples_per_second"]),
-            f"{it['seconds']:,.0f}",
+            with_interval(**model["score"]),
+            megabytes(model["ship_bytes"]),
+            speed(model["examples_per_second"]),
+            f"{model['seconds']:,.0f}",
         ]
-        + [("yes" if is_matched(it, task["models"]) else "no") * (name in rivals)]
-        for name, it in (named | rivals).items()
+        + [matched.get(name, "")]
+        for name, model in (named | rivals).items()
     ]
     data = task["data"]
     caption = (
@@ -141,7 +150,7 @@ def _holding(tasks: list[Result]) -> Html:
     rows = [[task["data"]["name"], *cells(task["holding"]["ours"]), *cells(task["holding"]["plain"])] for task in tasks]
     lead = (
         "The choice among each search's models was made 200 times on 300 rows, drawn from the validation and "
-        "reported rows, and judged "
+        "test sets, and judged "
         "on the rest of them. The plain rule takes the smallest model that keeps the budget on the drawn rows."
     )
     return join(
@@ -163,7 +172,8 @@ def scoreboard_report(result: Result, path: Path) -> Report:
         "baseline's encoder; SetFit gets 1,600 pairs, and at most 10,000 rows. Speed is from text to label, on the "
         "CPU. Our seconds include the baseline's."
     )
-    method += f" These rivals were not run: {', '.join(settings['without'])}." if settings.get("without") else ""
+    if settings["without"]:
+        method += f" These rivals were not run: {', '.join(settings['without'])}."
     sections = {
         "answer": _answer(tasks, settings["max_drop"]),
         "tasks": join(map(_task, tasks)),

@@ -1,5 +1,9 @@
-"""The tiny models side by side: each architecture from scratch, and one of them in every way of training, beside its
-teacher and a bag of words."""
+"""The tiny models side by side.
+
+Each architecture is trained from scratch, and one of them in every way of training, beside its teacher and TF-IDF. A
+pretrained model brings its corpus's tokenizer along with its weights; a run with that tokenizer and random weights
+tells the two apart. `nbs/tiny.ipynb` explains the settings. Epochs of 0 stand for the run's default.
+"""
 
 import time
 from dataclasses import dataclass
@@ -22,29 +26,25 @@ from qresearch.models.tiny import TINY
 from qresearch.objectives.classification import Classification
 from qresearch.objectives.metrics import mean_with_interval
 from qresearch.report.page import Report
-from qresearch.runs.entry import config_and_task
-from qresearch.runs.experiment import run_task
-from qresearch.runs.plan import make_plan
 from qresearch.runs.record import Run, right_rows
+from qresearch.runs.request import make_request
+from qresearch.runs.runner import spec_for
 from qresearch.studies.overwriting import OVERWRITE, clear_runs
 from qresearch.studies.settings import OwnParameters, analysis_folder, one_each, split_settings, write_analysis
 from qresearch.training.students import STUDENTS
-from reports.tools.common import repeating_call
+from reports.tools.common import repeating_call, run_under
 from reports.tools.tiny_page import tiny_report
 
 
-# The baseline that a tiny model has to beat to be worth training. It gets the same rows for training, choosing and
-# reporting as a run. Its features are the words and pairs of words that stand in two training rows or more. Its bytes
-# are those of its numbers as fp32 safetensors; the list of features is its tokenizer.
 def bag_of_words(splits: Splits) -> tuple[np.ndarray, dict[str, Any]]:
-    "Which reported rows it gets right, and its sizes and time."
+    """TF-IDF with logistic regression, which a tiny model has to beat to be worth training. Returns which test rows it
+    gets right, and its sizes and time. Its features are the words and pairs of words that occur in two training rows or
+    more. Its bytes are those of its numbers as fp32 safetensors; the list of features is its tokenizer."""
     assert splits.train is not None and splits.validation is not None
-    began, reported = time.perf_counter(), splits.test
+    began = time.perf_counter()
     words = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True, token_pattern=r"\w+")
-    train, validation = (
-        words.fit_transform(joined_texts(splits.train)),
-        words.transform(joined_texts(splits.validation)),
-    )
+    train = words.fit_transform(joined_texts(splits.train))
+    validation = words.transform(joined_texts(splits.validation))
     tried = [
         LogisticRegression(C=inverse, max_iter=1000).fit(train, labels_of(splits.train)) for inverse in (1, 10, 100)
     ]
@@ -55,11 +55,9 @@ def bag_of_words(splits: Splits) -> tuple[np.ndarray, dict[str, Any]]:
         "tokenizer": len("\n".join(words.get_feature_names_out()).encode()),
         "seconds": time.perf_counter() - began,
     }
-    return best.predict(words.transform(joined_texts(reported))) == labels_of(reported), facts
+    return best.predict(words.transform(joined_texts(splits.test))) == labels_of(splits.test), facts
 
 
-# `nbs/tiny.ipynb` explains the settings, and `tests/test_tiny.py` runs the study. Epochs of 0 stand for the run's
-# default.
 _STATIC = tuple(name for name in STUDENTS if name.startswith("static"))
 _SETTINGS: OwnParameters = {
     "tasks": ("emotion,snips,nlu,limit", several(TEXT, 1)),
@@ -83,20 +81,21 @@ def _gain(run: Run, beside: Run) -> dict[str, Any]:
 
 def _row(name: str, run: Run, beside: Run | None = None) -> dict[str, Any]:
     "`beside` is the run to take a paired difference from."
-    training, variants = run.result["training"], {}
-    for variant, found in run.result["variants"].items():
-        variants[variant] = {key: found.get(key) for key in ("bytes", "ship_bytes", "memory")}
-        variants[variant]["accuracy"] = {
-            "value": found["metrics"]["accuracy"],
-            "interval": found["intervals"]["accuracy"],
-        }
-    gain = beside and _gain(run, beside)
-    row = {"name": name, "run": run.path.name, "variants": variants, "gain": gain}
-    return row | {"epochs": run.result["config"]["epochs"], "seconds": training["seconds"]}
+    variants = {}
+    for variant, measured in run.result["variants"].items():
+        accuracy = {"value": measured["metrics"]["accuracy"], "interval": measured["intervals"]["accuracy"]}
+        sizes = {key: measured.get(key) for key in ("bytes", "ship_bytes", "memory")}
+        variants[variant] = sizes | {"accuracy": accuracy}
+    return {
+        "name": name,
+        "run": run.path.name,
+        "variants": variants,
+        "gain": _gain(run, beside) if beside else None,
+        "epochs": run.result["config"]["epochs"],
+        "seconds": run.result["training"]["seconds"],
+    }
 
 
-# A pretrained model brings its corpus's tokenizer along with its weights. A run with that tokenizer and random weights
-# tells the two apart.
 @dataclass(frozen=True)
 class _Study:
     settings: dict[str, Any]
@@ -108,7 +107,7 @@ class _Study:
         return BARE | {"quantize": "int8"} | self.shared | parameters | {"epochs": epochs or None}
 
     def run(self, task: str, **parameters: Any) -> Run:
-        return run_task(*config_and_task(task, self.given(**parameters)), self.out)
+        return run_under(self.out, task, self.given(**parameters))
 
     @property
     def pretraining(self) -> dict[str, Any]:
@@ -119,15 +118,16 @@ class _Study:
         "A mistake in the last task must not wait for the first."
         settings = self.settings
         for some, whole in [("student_tasks", "tasks"), ("pretrained_tasks", "student_tasks")]:
-            if others := sorted(set(settings[some]) - set(settings[whole])):
+            others = sorted(set(settings[some]) - set(settings[whole]))
+            if others:
                 raise InputError(f"{some} has {listing(others)}, which {whole} lacks. Add it there.")
         if settings["student"] not in settings["models"]:
             raise InputError(f"The student is {settings['student']}, which models lacks. Add it, or name another.")
-        make_plan(*config_and_task(settings["corpus"], self.given(**self.pretraining)))
+        spec_for(make_request(settings["corpus"], self.given(**self.pretraining)))
         for name in settings["tasks"]:
-            plan = make_plan(*config_and_task(name, self.given(model=settings["teacher"])))
-            if not isinstance(plan.objective, Classification):
-                raise InputError(f"{name} is a task for {plan.task.objective}. This study takes classification.")
+            spec = spec_for(make_request(name, self.given(model=settings["teacher"])))
+            if not isinstance(spec.model.objective, Classification):
+                raise InputError(f"{name} is a task for {spec.data.task.objective}. This study takes classification.")
 
     def taught(self, task: str, model: str, teacher: Run, epochs: float = 0) -> Run:
         return self.run(task, model=model, epochs=epochs, teacher=teacher.path, augment=self.augment[task])
@@ -136,20 +136,20 @@ class _Study:
         student, epochs = self.settings["student"], scratch.result["config"]["epochs"]
         taught = self.taught(task, student, teacher, epochs)
         rows = [_row("from scratch", scratch), _row("distilled", taught, scratch)]
-        found = {"rows": rows, "augment": taught.result["config"]["augment"], "from_weights": None}
+        ways = {"rows": rows, "augment": taught.result["config"]["augment"], "from_weights": None}
         if task not in self.settings["pretrained_tasks"]:
-            return found
+            return ways
         same = {"model": pretrained.path, "epochs": epochs}
         tuned, control = self.run(task, **same), self.run(task, **same, from_scratch=True)
         rows += [_row("pretrained", tuned, scratch), _row("the corpus's tokenizer alone", control, scratch)]
-        return found | {"from_weights": _gain(tuned, control)}
+        return ways | {"from_weights": _gain(tuned, control)}
 
     def on_task(self, task: str, epochs: dict[str, float], teacher_epochs: float, pretrained: Run) -> dict[str, Any]:
         teacher = self.run(task, model=self.settings["teacher"], epochs=teacher_epochs)
         runs = {name: self.run(task, model=name, epochs=count) for name, count in epochs.items()}
         say(f"{task}: TF-IDF with logistic regression")
-        config, loaded = config_and_task(task, self.shared)
-        right, facts = bag_of_words(assign_splits(loaded, config.limit, config.seed))
+        request = make_request(task, self.shared)
+        right, facts = bag_of_words(assign_splits(request.task, request.config.limit, request.config.seed))
         is_student = task in self.settings["student_tasks"]
         return {
             "data": teacher.result["data"],

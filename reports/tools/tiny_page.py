@@ -1,4 +1,4 @@
-"""The report on tiny models: score against bytes, beside the authors' figures and a bag of words."""
+"""The report on tiny models: score against bytes, beside the authors' figures and TF-IDF."""
 
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,7 @@ from qresearch.report.style import (
     with_interval,
 )
 
-# The authors' figures are the means of the accuracies in their logs, for `embbert` pretrained on BookCorpus (Bravin et
-# al., 2025).
+# The means of the accuracies in the authors' logs, for `embbert` pretrained on BookCorpus (Bravin et al., 2025).
 AUTHORS = {"imdb": 0.841, "news": 0.905, "limit": 0.764, "emotion": 0.896, "nlu": 0.882, "snips": 0.977, "sst2": 0.793}
 _BAG = "TF-IDF, logistic regression"
 _WITHOUT_ATTENTION = (_BAG, "static", "nano-embedder")
@@ -38,12 +37,13 @@ def _way(task: Result, name: str) -> dict[str, Any]:
 
 def _shipped(task: Result, student: str) -> dict[str, dict[str, Any]]:
     "The `accuracy` and `bytes` of each model as it would be deployed, by its name."
-    found = {row["name"]: row["variants"]["int8"] for row in task["family"]}
-    for way in task["ways"]["rows"] if task["ways"] else ():
+    models = {row["name"]: row["variants"]["int8"] for row in task["family"]}
+    ways = task["ways"]["rows"] if task["ways"] else []
+    for way in ways:
         if way["name"] in ("distilled", "pretrained"):
-            found[f"{student}, {way['name']}"] = way["variants"]["int8"]
-    found |= {f"{row['name']}, distilled": row["variants"]["int8"] for row in task["static"]}
-    return found | {task["teacher"]["name"]: task["teacher"]["variants"]["int8"], _BAG: task["bag_of_words"]}
+            models[f"{student}, {way['name']}"] = way["variants"]["int8"]
+    models |= {f"{row['name']}, distilled": row["variants"]["int8"] for row in task["static"]}
+    return models | {task["teacher"]["name"]: task["teacher"]["variants"]["int8"], _BAG: task["bag_of_words"]}
 
 
 def _names(result: dict[str, Any]) -> list[str]:
@@ -52,7 +52,7 @@ def _names(result: dict[str, Any]) -> list[str]:
 
 def _simpler(shipped: dict[str, dict[str, Any]], student: str) -> str:
     "A sentence on the models without attention that score above the student, however that was trained."
-    scores = {name: found["accuracy"]["value"] for name, found in shipped.items()}
+    scores = {name: model["accuracy"]["value"] for name, model in shipped.items()}
     own = [name for name in scores if name.partition(",")[0] == student]
     simpler = [name for name in scores if name.startswith(_WITHOUT_ATTENTION) and name not in own]
     best = max(simpler, key=scores.__getitem__)
@@ -67,11 +67,13 @@ def _verdict(task: Result, student: str) -> str:
     shipped = _shipped(task, student)
     own, taught = shipped[student], shipped.get(f"{student}, distilled")
     others = {"TF-IDF": shipped[_BAG], task["teacher"]["name"]: shipped[task["teacher"]["name"]]}
-    beside = [f"{name} {points(found['accuracy']['value'])}" for name, found in others.items()]
-    beside += [f"the authors' embbert {points(AUTHORS[_name(task)])}"] if _name(task) in AUTHORS else []
+    beside = [f"{name} {points(model['accuracy']['value'])}" for name, model in others.items()]
+    if _name(task) in AUTHORS:
+        beside.append(f"the authors' embbert {points(AUTHORS[_name(task)])}")
     distilled = f" and {points(taught['accuracy']['value'])} distilled" if taught else ""
     size = f"{kilobytes(own['bytes'])} kB of weights"
-    size += f", or {kilobytes(own['ship_bytes'])} kB with its tokenizer," if own.get("ship_bytes") else ""
+    if own["ship_bytes"]:
+        size += f", or {kilobytes(own['ship_bytes'])} kB with its tokenizer,"
     return (
         f"On {_name(task)}, {student} in {size} scores {points(own['accuracy']['value'])} from "
         f"scratch{distilled}; {', '.join(beside)}. {_simpler(shipped, student)}"
@@ -80,31 +82,31 @@ def _verdict(task: Result, student: str) -> str:
 
 def _answer(result: dict[str, Any]) -> Html:
     tasks, student = result["tasks"], result["settings"]["student"]
-    shipped, rows = [_shipped(task, student) for task in tasks], list[list[Any]]()
+    shipped = [_shipped(task, student) for task in tasks]
+    rows: list[list[Any]] = []
     for name in _names(result):
-        sizes = dict.fromkeys(
-            kilobytes(end(found[name]["bytes"] for found in shipped if name in found)) for end in (min, max)
-        )
-        scores = [with_interval(**found[name]["accuracy"]) if name in found else "" for found in shipped]
-        rows.append([name, " to ".join(sizes), *scores])
-    if any(theirs := [points(AUTHORS[_name(task)]) if _name(task) in AUTHORS else "" for task in tasks]):
+        sizes = [models[name]["bytes"] for models in shipped if name in models]
+        extremes = dict.fromkeys([kilobytes(min(sizes)), kilobytes(max(sizes))])
+        scores = [with_interval(**models[name]["accuracy"]) if name in models else "" for models in shipped]
+        rows.append([name, " to ".join(extremes), *scores])
+    theirs = [points(AUTHORS[_name(task)]) if _name(task) in AUTHORS else "" for task in tasks]
+    if any(theirs):
         rows.append(["the authors' embbert", "", *theirs])
     aside = "Every network is scored as int8, from its folder. Unless named otherwise, a tiny one is from scratch."
     scored = table(["accuracy (95% interval)", "weights (kB)", *map(_name, tasks)], rows)
     return join([*(headline(_verdict(task, student)) for task in tasks), scored, note(aside)])
 
 
-# A dozen names do not fit inside a plot, so the legend goes below it.
 def _against_bytes(task: Result, student: str, names: list[str]) -> Html:
     shipped = _shipped(task, student)
 
     def draw(axes: Axes) -> None:
         keys = []
-        for name, found in shipped.items():
+        for name, model in shipped.items():
             style: dict[str, Any] = nth_look(names.index(name)) | {"linestyle": "none"}
-            score = found["accuracy"]
+            score = model["accuracy"]
             error_bars(
-                axes, [found["bytes"] / 1e3], [score["value"]], [score["interval"]], "accuracy", elinewidth=0.7, **style
+                axes, [model["bytes"] / 1e3], [score["value"]], [score["interval"]], "accuracy", elinewidth=0.7, **style
             )
             keys.append(Line2D([], [], label=name, **style))
         if _name(task) in AUTHORS:
@@ -116,20 +118,22 @@ def _against_bytes(task: Result, student: str, names: list[str]) -> Html:
             handles=keys, loc="outside lower center", ncols=3, fontsize=7.5, columnspacing=0.8, handletextpad=0.2
         )
 
-    small = {name: found for name, found in shipped.items() if found["bytes"] < 1e6}
+    small = {name: model for name, model in shipped.items() if model["bytes"] < 1e6}
     best = max(small, key=lambda name: small[name]["accuracy"]["value"], default=None)
     caption = f"Under a megabyte, the highest score is that of {best}. " if best else ""
     return figure(draw, f"{caption}Bars are 95% intervals.", "weights (kB)", "accuracy (points)", height=4.3)
 
 
 def _ways(task: Result) -> Html:
-    rows, header = [], ["int8", "against from scratch", "float", "epochs", "training (s)"]
+    rows = []
+    header = ["int8", "against from scratch", "float", "epochs", "training (s)"]
     for row in task["ways"]["rows"]:
         int8, dense = (row["variants"][name]["accuracy"] for name in ("int8", "dense"))
         effort = [f"{row['epochs']:g}", f"{row['seconds']:,.0f}"]
         rows.append([row["name"], with_interval(**int8), change_cell(row["gain"]), points(dense["value"]), *effort])
     scores = table([f"{_name(task)}, augment={task['ways']['augment']}", *header], rows)
-    if not (weights := task["ways"]["from_weights"]):
+    weights = task["ways"]["from_weights"]
+    if not weights:
         return scores
     whole = _way(task, "pretrained")["gain"]
     gained = (
@@ -143,9 +147,9 @@ def _ways(task: Result) -> Html:
 def _training(result: dict[str, Any]) -> Html:
     settings, pretrained = result["settings"], result["pretrained"]
     how = (
-        f"The distilled {settings['student']} learns from the teacher's answers to the training rows and to "
-        f"as many altered copies of each as augment says; its time leaves out the teacher's. Pretraining was by masked "
-        f"words and next sentence, for {pretrained['config']['epochs']:g} epochs on "
+        f"The distilled {settings['student']} learns from the teacher's predictions for the training rows and to "
+        f"as many augmented copies of each as augment says; its time excludes the teacher's. Pretraining was by "
+        f"masked words and next sentence, for {pretrained['config']['epochs']:g} epochs on "
         f"{pretrained['data']['rows']['train']:,} "
         f"rows of {pretrained['data']['name']}, in {pretrained['training']['seconds']:,.0f} s, to a perplexity of "
         f"{points(pretrained['variants']['dense']['metrics']['perplexity'], metric='perplexity')}. "
@@ -175,7 +179,7 @@ def _method(result: dict[str, Any]) -> Html:
     differences = (
         "The authors' figures are for embbert pretrained on BookCorpus. They split each data set at random, without a "
         "seed, and keep the run that is best on the test set; so their test rows are not ours. Here each model is one "
-        "run with one seed, and its epoch is chosen on other rows than are reported. Intervals resample rows, and "
+        "run with one seed, and its epoch is chosen on the validation set. Intervals resample rows, and "
         "leave out the noise of another seed."
     )
     splits = [
