@@ -13,6 +13,8 @@ from qresearch.data.task import inputs_of
 from qresearch.models.networks import Classifier
 from qresearch.models.patches import make_portable
 from qresearch.models.toys import toy_model, toy_texts, toy_tokenizer
+from qresearch.results.scores import Metric
+from qresearch.results.studies import TrialModel
 from qresearch.studies.shrink.budget import Budget
 from reports.tools.benchmark import benchmark
 from reports.tools.contender import typical_rows
@@ -84,9 +86,12 @@ def test_our_rule_keeps_the_budget_more_often_than_the_plain_one():
     rng, labels = np.random.default_rng(0), np.arange(4000) % 2
     right = rng.random(4000) < 0.9
     flips = [rng.random(4000) < np.where(right, 0.058, 0.275) for _ in range(6)] + [np.zeros(4000, bool)]
-    models = [{"bytes": size, "ship_bytes": size, "speedup": 1, "expected": -0.04 * (size < 6)} for size in range(7)]
+    models = [
+        TrialModel.model_construct(bytes=size, ship_bytes=size, speedup=1, expected=-0.04 if size < 6 else 0)
+        for size in range(7)
+    ]
     predictions = np.array([labels ^ ~right ^ flip for flip in flips])
-    rates = holding_rates(Budget("accuracy", 1), models, predictions, labels ^ ~right, labels, 300, rounds=40)
+    rates = holding_rates(Budget(Metric("accuracy"), 1), models, predictions, labels ^ ~right, labels, 300, rounds=40)
     assert rates["plain"]["held"] < 0.6 and rates["ours"]["held"] >= 0.9
 
 

@@ -222,7 +222,7 @@ def test_the_scoreboard_sets_the_winner_beside_a_rival(call):
         )
     (task,) = json.loads(Path("runs/scoreboard/scoreboard.json").read_text())["tasks"]
     assert task["rivals"]["tfidf"]["score"]["value"] == 1 and task["holding"]["ours"]["chose"] > 0.5
-    assert "our winner" in shown and "held on the reported rows of 1 of 1" in shown
+    assert "our winner" in shown and "held on the test set of 1 of 1" in shown
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,6 @@ from ..models.loading import fitted_tokenizer, load_model, load_tokenizer, save_
 from ..models.source import Source
 from ..models.tokens import texts_as_read
 from ..quantization.vocabulary import trim_vocabulary
-from ..results.training import Training
 from ..results.variants import Quantization, Recovery, Vocabulary
 from .defaults import default_lr
 from .spec import RunSpec
@@ -73,7 +72,7 @@ def _train_aware(spec: RunSpec, source: Source, checkpoints: Path, simulated: Pr
         taught.add(run_teacher(network_for(load_model(source, device=model.hardware.device)), rows.tokens, False))
     validation = model.examples(sample_rows(splits.validation, 2 * objective.few_rows, seed=0))
     job = Job(simulated, objective, config, model.hardware, rows, False, kept, taught)
-    record = Training.model_validate(fit(job, validation, checkpoints)[0])
+    record, _ = fit(job, validation, checkpoints)
     return Recovery(
         lr=lr, steps=record.steps, seconds=record.seconds, history=record.history, evaluations=record.evaluations
     )

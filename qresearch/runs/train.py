@@ -127,8 +127,7 @@ def fit_model(spec: RunSpec, dense: Source | None = None, events: Events | None 
         structure = Structure.model_validate(kept)
     job = training_job(data, model, config, spec.prune, start)
     _check_padding_free(job)
-    facts, masks = fit(job, model.examples(data.splits.validation), checkpoints, events)
-    record = Training.model_validate(facts)
+    record, masks = fit(job, model.examples(data.splits.validation), checkpoints, events)
     if follows_recipe(spec.prune):
         record.student = Student(lr=config.lr)
     if spec.trainings:

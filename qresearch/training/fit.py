@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..config.files import Result
 from ..config.messages import say
 from ..config.parameters import PruningParameters, TrainingParameters
 from ..config.process import process_count
@@ -26,6 +25,7 @@ from ..models.layers import unwrap
 from ..models.networks import Network
 from ..objectives.base import Objective
 from ..objectives.parts.rows import Examples
+from ..results.training import LoggedStep, Training, Validation
 from ..sparsity.census import count_weights
 from ..sparsity.masks import Masks
 from ..sparsity.table import prunes_in_training
@@ -140,7 +140,7 @@ def _validate(job: Job, network: Network, validation: Examples, scaling: Scaling
     return {"metrics": metrics, "sparsity": counts["sparsity"], "nonzero": counts["nonzero"]}
 
 # %% ../../nbs/api/training/fit.ipynb #993a0b52
-def fit(job: Job, validation: Examples, checkpoints: Path, events: Events | None = None) -> tuple[Result, Masks]:
+def fit(job: Job, validation: Examples, checkpoints: Path, events: Events | None = None) -> tuple[Training, Masks]:
     "Train `job.model` in place, from its last checkpoint if it has one. Returns the run's record, and the masks."
     config = job.config
     events = events or Events(None)
@@ -198,20 +198,20 @@ def fit(job: Job, validation: Examples, checkpoints: Path, events: Events | None
         best.keep_best()
 
     assert best.best is not None
-    record = {
-        "seconds": progress.seconds,
-        "peak_bytes": progress.peak_bytes,
-        "history": progress.history,
-        "trainable_parameters": trainable,
-        "parameters_by_dtype": by_dtype,
-        "steps": best.evaluations[-1]["step"],
-        "best_step": best.best["step"],
-        "examples_per_second": progress.examples / progress.seconds,
-        "resumed_from_step": resumed_step,
-        "path": network.path,
-        "precision": precision,
-        "processes": process_count(),
-        "evaluations": best.evaluations,
-        "left_out": {reason: count for reason, count in job.train.left_out.items() if count},
-    }
+    record = Training(
+        seconds=progress.seconds,
+        peak_bytes=progress.peak_bytes,
+        history=[LoggedStep(**entry) for entry in progress.history],
+        trainable_parameters=trainable,
+        parameters_by_dtype=by_dtype,
+        steps=best.evaluations[-1]["step"],
+        best_step=best.best["step"],
+        examples_per_second=progress.examples / progress.seconds,
+        resumed_from_step=resumed_step,
+        path=network.path,
+        precision=precision,
+        processes=process_count(),
+        evaluations=[Validation(**entry) for entry in best.evaluations],
+        left_out={reason: count for reason, count in job.train.left_out.items() if count},
+    )
     return record, pruner.masks if pruner else {}

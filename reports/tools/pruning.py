@@ -24,14 +24,22 @@ from qresearch.models.hardware import restoring_process
 from qresearch.objectives.base import Supervised
 from qresearch.objectives.table import OBJECTIVES
 from qresearch.report.page import Report
+from qresearch.results.scores import Metric
 from qresearch.runs.record import Run
 from qresearch.runs.request import make_request
 from qresearch.runs.runner import spec_for
 from qresearch.sparsity.structured import target_shape
 from qresearch.sparsity.table import PRUNINGS
 from qresearch.studies.noise import Range, difference_range, margin_of, over_seeds_and_rows, score_range
-from qresearch.studies.overwriting import OVERWRITE, clear_runs
-from qresearch.studies.settings import OwnParameters, analysis_folder, one_each, split_settings, write_analysis
+from qresearch.studies.overwriting import clear_runs
+from qresearch.studies.settings import (
+    OVERWRITE,
+    OwnParameters,
+    analysis_folder,
+    one_each,
+    split_settings,
+    write_analysis,
+)
 from reports.tools.common import repeating_call, run_under
 from reports.tools.pruning_page import pruning_report
 
@@ -139,7 +147,7 @@ def _on_task(name: str, lr: float, settings: dict[str, Any], shared: dict[str, A
 def _mean(estimates: list[dict[str, Any]], possible: Range) -> dict[str, Any]:
     "Of the seeds' `estimates`, each a `value` with the `interval` of the rows."
     row_margin = np.mean([margin_of(**estimate) for estimate in estimates], axis=0)
-    return over_seeds_and_rows([estimate["value"] for estimate in estimates], row_margin, possible)
+    return over_seeds_and_rows([estimate["value"] for estimate in estimates], row_margin, possible).to_dict()
 
 
 def _score(model: dict[str, Any], metric: str) -> dict[str, Any]:
@@ -154,7 +162,7 @@ def _over_seeds(seeds: list[dict[str, Any]]) -> dict[str, Any]:
     if len(seeds) == 1:
         return first | {"score": dense[0]}
     cells = []
-    possible = score_range(metric, [score["value"] for score in dense])
+    possible = score_range(Metric(metric), [score["value"] for score in dense])
     for same in zip(*(seed["cells"] for seed in seeds), strict=True):
         score = _mean([_score(cell, metric) for cell in same], possible)
         means = {"metrics": {metric: score["value"]}, "interval": score["interval"]}

@@ -22,6 +22,7 @@ from qresearch.report.style import (
     span,
     times,
 )
+from qresearch.results.scores import Estimate, Metric
 from reports.tools.common import median_and_range
 
 
@@ -64,7 +65,7 @@ def _differences(task: Result) -> Html:
     shares = shares or [cell["sparsity"] for cell in task["cells"]]
     rows = []
     for method, cells in _by_method(task).items():
-        changes = {cell["sparsity"]: change_cell(cell["difference"]) for cell in cells}
+        changes = {cell["sparsity"]: change_cell(Estimate(**cell["difference"])) for cell in cells}
         rows.append([method, *(changes.get(share, "") for share in shares)])
     trained = [cell for cell in task["cells"] if cell["steps"] and not cell["structure"]]
     for name, is_recipe in {"(steps of the recipe)": True, "(steps of training)": False}.items():
@@ -84,7 +85,7 @@ def _curves(task: Result, trained: bool) -> Html:
         for index, (method, cells) in enumerate(methods.items()):
             shares = [100 * cell["sparsity"] + 0.5 * (index - len(methods) / 2) for cell in cells]
             scores, intervals = [cell["metrics"][metric] for cell in cells], [cell["interval"] for cell in cells]
-            error_bars(axes, shares, scores, intervals, metric, label=method, **look(method))
+            error_bars(axes, shares, scores, intervals, Metric(metric), label=method, **look(method))
         axes.axhline(100 * task["score"]["value"], color="grey", linestyle="--", label="dense")
         if 100 * result["chance"] > axes.get_ylim()[0]:
             axes.axhline(100 * result["chance"], color="grey", linestyle=":", label="a constant")
@@ -98,7 +99,7 @@ def _curves(task: Result, trained: bool) -> Html:
     caption = f"{how} on {_name(task)}. {best}. A bar is the 95% interval."
     if "structured" in methods:
         caption += " The structured model is a small dense one with as many weights."
-    return figure(draw, caption, "weights of the blocks pruned (%)", score_label(metric))
+    return figure(draw, caption, "weights of the blocks pruned (%)", score_label(Metric(metric)))
 
 
 def _gains(task: Result) -> Html:
@@ -110,7 +111,7 @@ def _gains(task: Result) -> Html:
         kept = " / ".join(f"{count:,}" for count in (shape or {}).values())
         sizes = [megabytes(cell["bytes"]), f"{cell['matrix_share']:.1%}" if cell["matrix_share"] else ""]
         faster = median_and_range(np.array(cell["speeds"]) / task["dense_speeds"], times)
-        rows.append([name, kept, f"{cell['steps']:,}", change_cell(cell["difference"]), *sizes, faster])
+        rows.append([name, kept, f"{cell['steps']:,}", change_cell(Estimate(**cell["difference"])), *sizes, faster])
     costs = ["MB", "pruned matrices' bytes", "speed: median (range)"]
     return table([_name(task), "layers / heads / neurons", "steps", "against dense", *costs], rows)
 

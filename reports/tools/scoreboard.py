@@ -24,6 +24,7 @@ from qresearch.data.task import labels_of, texts_of
 from qresearch.models.hardware import restoring_process
 from qresearch.objectives.metrics import classification_scores, interval, resampled
 from qresearch.report.page import Report
+from qresearch.results.studies import TrialModel
 from qresearch.runs.resolve import request_of
 from qresearch.runs.runner import run_request
 from qresearch.runs.spec import RunSpec
@@ -91,7 +92,10 @@ def _scored_search(study: Shrunk, spec: RunSpec) -> Result:
         front.append({key: model.get(key) for key in ("candidate", "variant", "ship_bytes")} | measured)
     truths = np.concatenate([labels_of(splits.test), labels_of(splits.validation)])
     drawn = min(300, len(truths) // 2)
-    rates = holding_rates(Budget(**result["budget"]), models, np.array(predictions[1:]), predictions[0], truths, drawn)
+    budget = Budget(**result["budget"] | {"metric": study.record.main_metric})
+    rates = holding_rates(
+        budget, [TrialModel(**model) for model in models], np.array(predictions[1:]), predictions[0], truths, drawn
+    )
     kept = {key: result[key] for key in ("winner", "seconds", "baseline_seconds", "data")}
     return kept | {"metric": spec.data.metric, "baseline": front[0], "models": front[1:], "holding": rates}
 

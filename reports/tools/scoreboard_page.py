@@ -22,6 +22,7 @@ from qresearch.report.style import (
     times,
     with_interval,
 )
+from qresearch.results.scores import Estimate, Metric
 
 
 def is_matched(rival: Result, models: list[Result]) -> bool:
@@ -58,7 +59,7 @@ def _answer(tasks: list[Result], max_drop: float) -> Html:
         outcome = (
             [
                 f"{winner['candidate']}, {winner['variant']}",
-                change_cell(winner["difference"]),
+                change_cell(Estimate(**winner["difference"])),
                 megabytes(winner["ship_bytes"]),
             ]
             if winner
@@ -137,7 +138,7 @@ def _task(task: Result) -> Html:
     failed = [f"{name} failed: {rival['failed']}" for name, rival in task["rivals"].items() if "failed" in rival]
     return section(
         data["name"],
-        side_by_side(figure(draw, caption, "shipped files (MB)", score_label(task["metric"]), 3.7)),
+        side_by_side(figure(draw, caption, "shipped files (MB)", score_label(Metric(task["metric"])), 3.7)),
         table(header, rows),
         bullets(failed),
     )

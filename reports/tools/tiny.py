@@ -29,8 +29,15 @@ from qresearch.report.page import Report
 from qresearch.runs.record import Run, right_rows
 from qresearch.runs.request import make_request
 from qresearch.runs.runner import spec_for
-from qresearch.studies.overwriting import OVERWRITE, clear_runs
-from qresearch.studies.settings import OwnParameters, analysis_folder, one_each, split_settings, write_analysis
+from qresearch.studies.overwriting import clear_runs
+from qresearch.studies.settings import (
+    OVERWRITE,
+    OwnParameters,
+    analysis_folder,
+    one_each,
+    split_settings,
+    write_analysis,
+)
 from qresearch.training.students import STUDENTS
 from reports.tools.common import repeating_call, run_under
 from reports.tools.tiny_page import tiny_report

@@ -20,6 +20,7 @@ from qresearch.report.style import (
     span,
     with_interval,
 )
+from qresearch.results.scores import Estimate, Metric
 
 # The means of the accuracies in the authors' logs, for `embbert` pretrained on BookCorpus (Bravin et al., 2025).
 AUTHORS = {"imdb": 0.841, "news": 0.905, "limit": 0.764, "emotion": 0.896, "nlu": 0.882, "snips": 0.977, "sst2": 0.793}
@@ -106,7 +107,13 @@ def _against_bytes(task: Result, student: str, names: list[str]) -> Html:
             style: dict[str, Any] = nth_look(names.index(name)) | {"linestyle": "none"}
             score = model["accuracy"]
             error_bars(
-                axes, [model["bytes"] / 1e3], [score["value"]], [score["interval"]], "accuracy", elinewidth=0.7, **style
+                axes,
+                [model["bytes"] / 1e3],
+                [score["value"]],
+                [score["interval"]],
+                Metric("accuracy"),
+                elinewidth=0.7,
+                **style,
             )
             keys.append(Line2D([], [], label=name, **style))
         if _name(task) in AUTHORS:
@@ -129,8 +136,9 @@ def _ways(task: Result) -> Html:
     header = ["int8", "against from scratch", "float", "epochs", "training (s)"]
     for row in task["ways"]["rows"]:
         int8, dense = (row["variants"][name]["accuracy"] for name in ("int8", "dense"))
+        gain = Estimate(**row["gain"]) if row["gain"] else None
         effort = [f"{row['epochs']:g}", f"{row['seconds']:,.0f}"]
-        rows.append([row["name"], with_interval(**int8), change_cell(row["gain"]), points(dense["value"]), *effort])
+        rows.append([row["name"], with_interval(**int8), change_cell(gain), points(dense["value"]), *effort])
     scores = table([f"{_name(task)}, augment={task['ways']['augment']}", *header], rows)
     weights = task["ways"]["from_weights"]
     if not weights:
@@ -152,7 +160,7 @@ def _training(result: dict[str, Any]) -> Html:
         f"masked words and next sentence, for {pretrained['config']['epochs']:g} epochs on "
         f"{pretrained['data']['rows']['train']:,} "
         f"rows of {pretrained['data']['name']}, in {pretrained['training']['seconds']:,.0f} s, to a perplexity of "
-        f"{points(pretrained['variants']['dense']['metrics']['perplexity'], metric='perplexity')}. "
+        f"{pretrained['variants']['dense']['metrics']['perplexity']:,.1f}. "
     )
     return join(
         [tag("p", how, " ".join(pretrained["notes"])), *(_ways(task) for task in result["tasks"] if task["ways"])]
