@@ -29,6 +29,7 @@ CHAPTERS = {
     "A run": ("runs", "entry request resolve defaults spec train prune quantize measure runner identity store"),
     "Pruning": ("sparsity", "masks calibration oneshot schedules callback structured census pruning"),
     "Quantization": ("quantization", "grids gptq activations schemes vocabulary bnb"),
+    "The native engine": ("backends/native", "sparse_matmul packing encoder file build backend"),
     "Training": ("training", "fit arguments trainer head_start distillation students probes plugin monitor"),
     "Models": ("models", "tokens attention networks adapters static embbert tiny compact"),
     "Objectives": ("objectives", "base classification regression metrics linear"),
