@@ -206,8 +206,8 @@ def test_a_turn_without_weight_is_only_context(chat):
     )
     plain = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
     assert (
-        spec_of(chat, {"messages": turns[2:]}).task.fingerprint
-        == spec_of(chat, {"messages": plain[2:]}).task.fingerprint
+        spec_of(chat, {"messages": turns[2:]}).data.task.fingerprint
+        == spec_of(chat, {"messages": plain[2:]}).data.task.fingerprint
     )
 
 

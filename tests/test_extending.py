@@ -1,4 +1,4 @@
-"""What it costs to add a kind of task, and that nothing outside the package's own modules knows one by name."""
+"""What it costs to add a kind of task, and that no module asks which head it has."""
 
 import ast
 from pathlib import Path
@@ -58,16 +58,15 @@ class Voting(qr.Objective):
         return {"accuracy": np.mean(outputs.argmax(1) == targets)}
 
 
-def test_an_objective_brings_its_own_head_and_parameter(quick):
+def test_an_objective_brings_its_own_head_and_parameter(quick, registries):
     qr.register_objective("voting", Voting)
-    given = {"objective": "voting", "label_smoothing": "0.5", "sparsity": 0.3, "pruning": "wanda", "quantize": "auto"}
-    run = qr.run(**quick | given | {"epochs": 6})
+    given = {"objective": "voting", "label_smoothing": "0.5", "sparsity": 0.3, "pattern": "structured", "quantize": "auto"}
+    run = qr.run(**quick | given | {"epochs": 6, "baseline": False})
 
     variants = run.result["variants"]
-    assert list(variants) == ["dense", "sparse", "bnb8"]
-    assert variants["sparse"]["sparsity"] == pytest.approx(0.3, abs=0.02)
+    assert list(variants) == ["sparse", "bnb8"] and run.result["structure"]["after"]["heads"] == 3
     assert variants["sparse"]["metrics"]["accuracy"] > 0.9
-    assert variants["dense"]["metrics"]["loss"] > 0.56  # The entropy of 0.75 and 0.25, the smoothed label.
+    assert variants["sparse"]["metrics"]["loss"] > 0.56  # The entropy of 0.75 and 0.25, the smoothed label.
     assert run.result["config"]["label_smoothing"] == 0.5 and "The first predictions" in page(run)
 
     model = qr.load(run, "sparse")
@@ -78,6 +77,9 @@ def test_an_objective_brings_its_own_head_and_parameter(quick):
         qr.run(**quick, label_smoothing=0.5)
     with pytest.raises(qr.InputError, match="cannot be exported as int8"):
         qr.run(**quick | given | {"quantize": "int8"})
+
+    registries()
+    assert "label_smoothing" in page(qr.open_run(run.path))
 
 
 def _is_a_head(node):

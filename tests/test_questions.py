@@ -20,7 +20,7 @@ def test_every_variant_finds_answers_and_abstains(trained):
         assert variant["metrics"]["exact_match"] > 0.9 > 0.5 > trained.result["chance"]
         assert qr.load(trained, name).predict(ASKED) == ["good", ""]
     assert qr.load(trained).predict_details(ASKED)[0]["start"] == 12
-    assert "chosen on the validation rows" in page(trained)
+    assert "chosen on the validation set" in page(trained)
 
 
 def test_a_lone_file_is_split_by_article(questions):

@@ -31,7 +31,7 @@ class Head:
 
     name: str
     purpose: str  # For messages: "... is not trained as a tagger".
-    loader: Any  # One of transformers' Auto classes, or any class with `from_pretrained` and `from_config`.
+    loader: Any  # One of transformers' Auto classes, or a `PreTrainedModel` class with a `from_config`.
     class_endings: tuple[str, ...]  # Of the names of the model classes that have this head.
     network: type[Network]
 
@@ -52,6 +52,11 @@ class Head:
     def is_small(self) -> bool:
         "Whether it is a few layers that each task trains from scratch, also under LoRA."
         return not (self.gives_vectors or self.predicts_tokens)
+
+    def model_class(self, config: Any) -> type:
+        "The class that `loader` makes for `config`."
+        by_config = getattr(self.loader, "_model_mapping", None)
+        return self.loader if by_config is None else by_config[type(config)]
 
 # %% ../../nbs/api/models/heads.ipynb #028c658d
 CLASSIFIER = Head(

@@ -141,7 +141,7 @@ def _score_by_tokens(model: PreTrainedModel, source: Source) -> None:
 
 def _from_pretrained(source: Source, config: Any, **options: Any) -> PreTrainedModel:
     auto = source.head.loader
-    stock = auto._model_mapping[type(config)] if getattr(config, "kept_heads", None) else None
+    stock = source.head.model_class(config) if getattr(config, "kept_heads", None) else None
     loader: Any = fitted_class(stock, config) if stock else auto
     if source.blank:
         vars(config).pop("kept_heads", None)

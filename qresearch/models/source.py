@@ -319,7 +319,7 @@ def _peft_adapter(folder: Path, trust_remote_code: bool) -> Source:
         outputs = [stored.get_slice(key).get_shape()[0] for key in names]
     head = {head.peft_task: head for head in HEADS.values() if head.peft_task}.get(settings.get("task_type"))
     if head and (outputs or not head.is_small):
-        config.architectures = [head.loader._model_mapping[type(config)].__name__]
+        config.architectures = [head.model_class(config).__name__]
         config.num_labels = outputs[-1] if outputs else config.num_labels
     origin = {"name": base.location, "relative": None, "revision": base.revision, "foreign": True}
     revision = digest([content_hash([file]), settings, base.revision])

@@ -40,10 +40,6 @@ class Objective(ScoresPart, ComparisonsPart):
     settled: ClassVar[tuple[str, ...]] = ()  # The keys of `about` that `settle` chooses.
 
     # SHIMS
-    file_obstacle: ClassVar[str | None] = None
-    label_kind: ClassVar[str | None] = None
-    scores_each_sequence = property(lambda self: self.scores_logits)
-
     def __init_subclass__(cls) -> None:
         LOSSES.update(cls.losses)
 

@@ -94,7 +94,6 @@ class Classification(Supervised):
     metrics = ("accuracy", "f1", "macro_f1", "mcc", "loss")
     parameters = {name: PARAMETERS[name] for name in ("shots", "class_weights")}
 
-    label_kind = "classification"  # SHIM
     window_pooling = "best"
     report = ClassificationReport()
 

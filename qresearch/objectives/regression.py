@@ -53,7 +53,6 @@ class RegressionReport(SupervisedReport):
 
 class Regression(Supervised):
     metrics = ("spearman", "pearson", "loss")
-    label_kind = "regression"  # SHIM
     report = RegressionReport()
 
     @classmethod

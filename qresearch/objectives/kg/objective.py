@@ -71,9 +71,6 @@ class Completion(TokenLoss):
     few_rows = 20
     before = "the graph model alone"
     graph_obstacle = "the graph's vectors go into its embeddings"
-    file_obstacle = (
-        "A graph's queries are not read from a file. Use qr.load(run).predict([(head, relation, None)])."  # SHIM
-    )
     settled = ("graph_weight",)
     read = staticmethod(graph_task)
     report = CompletionReport()
