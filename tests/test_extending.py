@@ -60,7 +60,13 @@ class Voting(qr.Objective):
 
 def test_an_objective_brings_its_own_head_and_parameter(quick, registries):
     qr.register_objective("voting", Voting)
-    given = {"objective": "voting", "label_smoothing": "0.5", "sparsity": 0.3, "pattern": "structured", "quantize": "auto"}
+    given = {
+        "objective": "voting",
+        "label_smoothing": "0.5",
+        "sparsity": 0.3,
+        "pattern": "structured",
+        "quantize": "auto",
+    }
     run = qr.run(**quick | given | {"epochs": 6, "baseline": False})
 
     variants = run.result["variants"]

@@ -8,7 +8,7 @@ __all__ = ['LOGITS_AT_ONCE', 'can_pack', 'Network', 'Classifier', 'SpanFinder', 
 
 # %% ../../nbs/api/models/networks.ipynb #7089713c
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain, groupby
 from typing import Any
@@ -103,7 +103,6 @@ class Network(nn.Module):
         self.packed = packing and can_pack(model) and len(set(spread.values())) < 2  # A layout lives on one device.
         self.training = model.training
         self._running = False
-        self._stock = unwrap(model).config._attn_implementation
 
     @property
     def path(self) -> str:
@@ -131,10 +130,6 @@ class Network(nn.Module):
     def _lend_attention(self, stack: ExitStack) -> None:
         AttentionInterface.register("qresearch_packed", packed_attention)
         stack.enter_context(using_attention(unwrap(self.model).config, "qresearch_packed"))
-
-    def stock_attention(self) -> AbstractContextManager[None]:
-        "For a call with a mask of its own."
-        return using_attention(unwrap(self.model).config, self._stock)
 
     def blank(self, tokens: Tokens) -> np.ndarray:
         "An array for the outputs of `tokens`."

@@ -21,10 +21,8 @@ from ..data.task import Task, inputs_of
 from ..models.source import Source
 from ..models.tokens import tokenize
 from .linear import Linear
-from .metrics import LOSSES
 from .parts.comparisons import ComparisonsPart
 from .parts.report import ReportPart
-from .parts.rows import Examples  # noqa: F401
 from .parts.scores import ScoresPart
 
 # %% ../../nbs/api/objectives/base.ipynb #d62ac3c2
@@ -39,11 +37,6 @@ class Objective(ScoresPart, ComparisonsPart):
     follows_language: ClassVar[bool] = False  # Its default model depends on the language of the rows.
     settled: ClassVar[tuple[str, ...]] = ()  # The keys of `about` that `settle` chooses.
 
-    # SHIMS
-    def __init_subclass__(cls) -> None:
-        LOSSES.update(cls.losses)
-
-    # END SHIMS
     @classmethod
     def needs_capitals(cls, rows: Dataset) -> bool:
         "Whether an uncased model would miss much in such `rows`."
@@ -133,4 +126,4 @@ class Supervised(Objective):
 
     def best_head(self, features: np.ndarray, targets: np.ndarray, held: np.ndarray, truths: np.ndarray) -> Linear:
         "Of `dense_heads`, the one with the lowest loss on the validation features `held`."
-        return min(self.dense_heads(features, targets), key=lambda head: self.score(head(held), truths)["loss"])
+        return min(self.dense_heads(features, targets), key=lambda head: self.all_scores(head(held), truths)["loss"])

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['RESAMPLES', 'LOSSES', 'METRICS', 'f1_of', 'classification_scores', 'class_scores', 'regression_scores',
-           'answer_scores', 'resampled', 'interval', 'mean_with_interval', 'over_seeds', 'is_loss', 'merit',
-           'RegisteredMetric', 'registered_metrics']
+           'answer_scores', 'resampled', 'interval', 'mean_with_interval', 'over_seeds', 'is_loss', 'RegisteredMetric',
+           'registered_metrics']
 
 # %% ../../nbs/api/objectives/metrics.ipynb #683f3edc
 import re
@@ -125,11 +125,6 @@ LOSSES = {"loss", "perplexity"}
 
 def is_loss(metric: str | None) -> bool:
     return not METRICS[metric].higher_is_better if metric and metric in METRICS else metric in LOSSES
-
-
-def merit(score: float, metric: str) -> float:
-    "`score`, or a difference of two, turned so that more is better."
-    return -score if is_loss(metric) else score
 
 
 @dataclass(frozen=True)

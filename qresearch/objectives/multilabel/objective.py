@@ -177,9 +177,6 @@ class MultiLabel(Supervised):
         each = [list(logistic_heads(features, flags, 2, None)) for flags in targets.T.astype(int)]
         return (_stacked(list(heads)) for heads in zip(*each, strict=True))
 
-    def best_head(self, features: np.ndarray, targets: np.ndarray, held: np.ndarray, truths: np.ndarray) -> Linear:
-        return min(self.dense_heads(features, targets), key=lambda head: self.all_scores(head(held), truths)["loss"])
-
     def score(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         given, true = self._given(outputs), targets > 0
         counts = [np.count_nonzero(flags, 0) for flags in (given & true, given, true)]
