@@ -53,7 +53,6 @@ def _advice(result: ShrinkResult) -> str:
 
 
 def shrink_verdict(result: ShrinkResult) -> str:
-    result = ShrinkResult.model_validate(result)
     budget, baseline, winner, metric = result.budget, result.baseline, result.winner, result.main_metric
     took = f"The search took {result.seconds / 60:,.1f} minutes, the baseline included."
     if not winner:
@@ -179,7 +178,6 @@ def _candidates(result: ShrinkResult) -> Html:
 
 
 def shrink_report(result: ShrinkResult, path: Path) -> Report:
-    result = ShrinkResult.model_validate(result)
     tried = [
         [attempt.name, attempt.outcome, f"{attempt.seconds:,.0f}" if attempt.seconds else ""]
         for attempt in result.tried
