@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import socket
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +23,27 @@ from qresearch.sparsity.masks import prunable
 from qresearch.training.fit import make_trainer
 from qresearch.training.trainer import RaggedTrainer
 
+AWKWARD = [
+    *(
+        text.encode()
+        for text in ("", " ", "Good, BAD!!", "CAFÉ cafe\u0301 İß", "日本語 한국어 мир 😀", "go\u200bod\0\tbad")
+    ),
+    *(
+        b"a[SEP]b [UNK] [MASK",
+        b"good " * 150 + "the cat, мир [SEP] 42 was".encode() * 10,
+        b"x" * 100,
+        b"x" * 101,
+        b"good\xff\xc3 \xe2\x82 bad\xf0\x9f",
+        b"\xed\xa0\x80\xc0\xaf",
+    ),
+]
 TEXTS = ["1 good good", "the was the 77 bad bad", "was", "5 the the the was was good"]
+
+
+def program(name):
+    if not shutil.which(name):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return name
 
 
 def slow_after(count, cases):

@@ -1,38 +1,22 @@
 """Models as C: compiled strictly, run under the sanitizers and on a Cortex-M, and held to their ONNX variants."""
 
-import os
 import random
-import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import slow_after
+from helpers import AWKWARD, program, slow_after
 from scipy.special import softmax
 
 import qresearch as qr
-from qresearch.backends.c.source import c_string
+from qresearch.backends.c.constants import c_string
 from qresearch.cli.main import main
 from qresearch.data.task import texts_of
 
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Werror"]
 LABELS = ['say "hi" */ ??/\\', "naïve %s\n日本"]
-AWKWARD = [
-    *(
-        text.encode()
-        for text in ("", " ", "Good, BAD!!", "CAFÉ cafe\u0301 İß", "日本語 한국어 мир 😀", "go\u200bod\0\tbad")
-    ),
-    *(
-        b"a[SEP]b [UNK] [MASK",
-        b"good " * 900 + "the cat, мир [SEP] 42 was".encode() * 20,
-        b"x" * 100,
-        b"x" * 101,
-        b"good\xff\xc3 \xe2\x82 bad\xf0\x9f",
-        b"\xed\xa0\x80\xc0\xaf",
-    ),
-]
 # Each text gets a block of just its size, so that a read past its end is caught.
 DRIVER = r"""
 #include <stdio.h>
@@ -57,22 +41,16 @@ int main(void) {
 #endif
         for (int i = 0; i < MODEL_OUTPUTS; i++) printf("%.7g ", scores[i]);
         printf(";");
-        Text row[2] = {{texts[0], lengths[0], 0, 0, 0, 0}, {texts[1], lengths[1], 0, 0, 0, 0}};
-        for (size_t window = 0, windows = plan_windows(row); window < windows; window++)
-            for (int i = 0, count = tokenize(row, window, windows, &second); i < count; i++)
-                printf("%d ", buffer.ids[i]);
+        Row row = {.texts = {{(uint8_t *)texts[0], lengths[0], 0, 0}, {(uint8_t *)texts[1], lengths[1], 0, 0}}};
+        plan_row(&row);
+        for (size_t window = 0; window < row.windows; window++)
+            for (int i = 0, count = read_window(&row, window, &second); i < count; i++) printf("%d ", window_ids[i]);
         printf("\n");
         free(texts[0]);
         free(texts[1]);
     }
 }
 """
-
-
-def program(name):
-    if not shutil.which(name):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-    return name
 
 
 def answers_in_c(run, variant, rows, checks=("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")):

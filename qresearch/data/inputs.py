@@ -20,7 +20,12 @@ def listed_inputs(inputs: Any, of_what: str) -> list:
         raise InputError(
             f"predict takes a list of {of_what}, but got a {type(inputs).__name__}. Put a single input in a list."
         )
-    return [mended(row) for row in inputs]
+    return [row if type(row) is str and row.isascii() else mended(row) for row in inputs]
+
+
+def _is_pair(row: Any) -> bool:
+    is_list = isinstance(row, Sequence | np.ndarray) and not isinstance(row, str)
+    return is_list and len(row) == 2 and all(isinstance(side, str) for side in row)
 
 
 def checked_inputs(inputs: Any, paired: bool | None) -> list:
@@ -28,9 +33,7 @@ def checked_inputs(inputs: Any, paired: bool | None) -> list:
     rows = listed_inputs(inputs, "texts or of pairs")
     paired = bool(rows) and not isinstance(rows[0], str) if paired is None else paired
     for index, row in enumerate(rows):
-        sides = row if isinstance(row, Sequence | np.ndarray) and not isinstance(row, str) else ()
-        is_pair = len(sides) == 2 and all(isinstance(side, str) for side in sides)
-        if not (is_pair if paired else isinstance(row, str)):
+        if not (_is_pair(row) if paired else isinstance(row, str)):
             raise InputError(
                 f"This model takes {'pairs of texts' if paired else 'single texts'}, but input {index} is {row!r:.80}."
             )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .model import Model
+from .model import Model, has_tokenizer
 from .windows import pool_rows
 
 # %% ../../nbs/api/serving/classes.ipynb #16c09720
@@ -22,18 +22,22 @@ class Scorer(Model):
 
     has_labels = True
 
-    def outputs(self, inputs: list) -> np.ndarray:
-        "A row of logits for each input."
+    def _logits_of_rows(self, rows: list) -> np.ndarray:
+        if has_tokenizer(self.runner):
+            return self.runner.text_outputs(rows, self.about)
         windows = self.about.get("windows")
         window = windows["length"] if windows else None
-        outputs = np.zeros((len(inputs), len(self.labels) or 1), np.float32)
+        sequences = self.tokenizer.sequences(rows, self.about["max_length"], window, self.about.get("skipped_id"))
+        logits = np.array(self.logits(sequences.ids, sequences.types), np.float32)
+        return (
+            pool_rows(logits, sequences.counts, windows["pooling"]) if windows and len(logits) > len(rows) else logits
+        )
+
+    def outputs(self, inputs: list) -> np.ndarray:
+        "A row of logits for each input."
+        outputs = np.empty((len(inputs), len(self.labels) or 1), np.float32)
         for start in range(0, len(inputs), _ROWS_AT_ONCE):
-            rows = inputs[start : start + _ROWS_AT_ONCE]
-            sequences = self.tokenizer.sequences(rows, self.about["max_length"], window, self.about.get("skipped_id"))
-            logits = np.array(self.logits(sequences.ids, sequences.types), np.float32)
-            if windows and len(logits) > len(rows):
-                logits = pool_rows(logits, sequences.counts, windows["pooling"])
-            outputs[start : start + len(rows)] = logits
+            outputs[start : start + _ROWS_AT_ONCE] = self._logits_of_rows(inputs[start : start + _ROWS_AT_ONCE])
         return outputs
 
     def answers(self, inputs: list) -> list[dict[str, Any]]:
@@ -53,6 +57,10 @@ class Classifier(Scorer):
     def answers(self, inputs: list) -> list[dict[str, Any]]:
         ranked = ranked_labels(self.outputs(inputs), self.labels, 1)
         return [{"prediction": label, "probability": probability} for ((label, probability),) in ranked]
+
+    def predictions(self, inputs: list) -> list[str]:
+        "For the smallest models, the probabilities would take longer than the logits."
+        return [self.labels[index] for index in self.outputs(inputs).argmax(1).tolist()]
 
 # %% ../../nbs/api/serving/classes.ipynb #99acc031
 def chosen_labels(logits: np.ndarray, labels: list[str], thresholds: dict[str, float]) -> list[dict[str, Any]]:

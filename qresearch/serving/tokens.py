@@ -189,11 +189,12 @@ class TextTokenizer(ABC):
 class FileTokenizer(TextTokenizer):
     "The tokenizer that is saved in `folder`."
 
+    is_compiled = hasattr(Tokenizer, "compile")  # As in release 1.0.
+
     def __init__(self, folder: Path) -> None:
         self.settings = json.loads((folder / "tokenizer_config.json").read_bytes())
         self.keeps_end = self.settings.get("truncation_side") == "left"
         tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.is_compiled = hasattr(tokenizer, "compile")
         if self.is_compiled:
             tokenizer.padding = tokenizer.truncation = None
             tokenizer = tokenizer.compile()

@@ -21,6 +21,8 @@ from ..base import Backend, Quantizer, QuantizerJob, check_agreement, stock_outp
 from .build import SOURCE, built_library, open_runner
 from .encoder import ENCODERS, encoder_arrays, encoder_obstacle
 from .file import Arrays, file_bytes, stored_arrays
+from .tiny import TINY_NETWORKS, tiny_arrays, tiny_obstacle
+from .tokenizer import tokenizer_arrays
 from ..networks import RunnerClassifier, runner_network
 from ..standalone import ScriptRunner, serving_for, write_script
 from ...config.errors import InputError, listing
@@ -43,6 +45,7 @@ class Family:
 
 
 FAMILIES = dict.fromkeys(ENCODERS, Family(encoder_arrays, encoder_obstacle))  # By `model_type`.
+FAMILIES |= dict.fromkeys(TINY_NETWORKS, Family(tiny_arrays, tiny_obstacle))
 
 
 def _obstacle(skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str | None:
@@ -60,14 +63,15 @@ _TOLERANCE = 0.02  # Its biases are 16-bit floats, its matmuls' inputs 16-bit in
 
 
 def _network(runner: NativeRunner, head: Head) -> RunnerClassifier:
-    return runner_network(runner, head, f"native, {runner.path}", runner.width)
+    path = f"native, {runner.path}" if runner.has_tokenizer else f"native, {runner.path}, with tokenizers"
+    return runner_network(runner, head, path, runner.width)
 
 
 def _make(job: QuantizerJob) -> None:
     model = load_model(job.source).float().eval()
     tokenizer = load_tokenizer(job.source)
     common_ids = np.unique(job.calibration().flat.fields["input_ids"]) if job.calibration else None
-    arrays = FAMILIES[model.config.model_type].arrays(model, common_ids)
+    arrays = FAMILIES[model.config.model_type].arrays(model, common_ids) | tokenizer_arrays(tokenizer)
     arrays["nonzero"] = np.array([int(parameter.count_nonzero()) for parameter in model.parameters()], np.uint32)
     with atomic_write(job.out) as draft:
         model.config.save_pretrained(draft)

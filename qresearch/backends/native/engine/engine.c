@@ -77,6 +77,7 @@ qr_model *qr_open(const void *bytes, size_t size, const char *path, char error[1
     const File *file = &model->file;
     if (!file->fault) choose_network(model, path);
     if (!file->fault) model->network->open(model);
+    if (!file->fault) qr_open_texts(model);
     if (!file->fault) return model;
     snprintf(error, 128, file->faulty_array ? "%s: %s" : "%s", file->fault, file->faulty_array);
     qr_close(model);
@@ -94,6 +95,7 @@ void qr_close(qr_model *model) {
 
 const char *qr_path(const qr_model *model) { return model->path; }
 int qr_outputs(const qr_model *model) { return model->outputs; }
+int qr_thread_tokens(const qr_model *model) { return model->thread_tokens ? model->thread_tokens : 256; }
 int qr_is_per_token(const qr_model *model) { return model->is_per_token; }
 
 static int all_below(const int32_t *values, size_t count, int limit) {

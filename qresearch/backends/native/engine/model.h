@@ -29,11 +29,16 @@ struct qr_model {
     const void *weights; /* The network's own. */
     int vocabulary, token_types, max_tokens;
     int outputs, is_per_token;
+    int thread_tokens; /* For qr_thread_tokens, if the network is unusually fast. */
+    const struct Texts *texts; /* Its tokenizer, or NULL. */
     struct Allocation *allocations;
 };
 
 /* Zeros, aligned to 64 bytes, that last until the model is closed. NULL if the file has a fault, or this gives it one. */
 void *qr_allocate(qr_model *model, uint64_t count, size_t item_bytes);
+
+/* Checks and opens the file's tokenizer, if it has one. */
+void qr_open_texts(qr_model *model);
 
 /* Each vector path's networks, up to a NULL. */
 extern const Network *const qr_portable_networks[], *const qr_avx2_networks[], *const qr_avx512_networks[];
