@@ -86,7 +86,8 @@ def _local(workers: int, own_gpu: bool) -> Iterator[Spread]:
         try:
             return pools[slot].submit(attempt, work, *job).result()
         except PicklingError as error:
-            return Failure(f"It cannot be sent to a worker ({cause(error.__cause__ or error)}). Use workers=1.")
+            reason = str(error.__cause__ or error).strip('"\n').splitlines()[-1]  # The cause is a quoted traceback.
+            return Failure(f"It cannot be sent to a worker ({without_secrets(reason)}). Use workers=1.")
         except loky.BrokenProcessPool:
             pools[slot] = start(slot)
             return Failure("Its process died, most likely out of memory. Use fewer workers.")
