@@ -1015,6 +1015,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'qresearch.config.values': { 'qresearch.config.values.Kind': ('config/values.html#kind', 'qresearch/config/values.py'),
                                          'qresearch.config.values.Kind.checked': ( 'config/values.html#kind.checked',
                                                                                    'qresearch/config/values.py'),
+                                         'qresearch.config.values._adapter': ('config/values.html#_adapter', 'qresearch/config/values.py'),
                                          'qresearch.config.values._encoding': ( 'config/values.html#_encoding',
                                                                                 'qresearch/config/values.py'),
                                          'qresearch.config.values._items': ('config/values.html#_items', 'qresearch/config/values.py'),

@@ -34,9 +34,13 @@ class Kind:
             raise InputError(f"{name} must be {self.description}, but is {value!r:.80}.") from None
 
 
+@cache
+def _adapter(annotation: Any) -> TypeAdapter:
+    return TypeAdapter(annotation)
+
+
 def _kind(description: str, annotation: Any) -> Kind:
-    adapter = cache(lambda: TypeAdapter(annotation))
-    return Kind(description, lambda value: adapter().validate_python(value))
+    return Kind(description, lambda value: _adapter(annotation).validate_python(value))
 
 # %% ../../nbs/api/config/values.ipynb #acd64472
 def _not_boolean(value: Any) -> Any:
