@@ -11,7 +11,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import islice
 from numbers import Integral
@@ -187,7 +187,7 @@ class Predictor:
         return SERVING[self.about["objective"]] if self._light else self._in_full().serving
 
     @property
-    def about(self) -> dict[str, Any]:
+    def about(self) -> Mapping[str, Any]:
         "What its qresearch.json says."
         return self.served.about
 
@@ -342,6 +342,11 @@ class Predictor:
         """For a list of inputs, the label names, scores, answers or replies, in the same order. Text is written
         greedily, unless `temperature` or `top_p` is given; `seed` makes that repeatable. A reply ends after
         `max_new_tokens`, or before any of the texts in `stop`. An embedder takes the `kind` of `encode`."""
+        inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+        # For a very small model, the probabilities would take longer than the model does.
+        predictions = None if decoding else self._serve("predictions", inputs)
+        if predictions is not None:
+            return predictions
         return [row["prediction"] for row in self.predict_details(inputs, None, **decoding)]
 
     def __repr__(self) -> str:

@@ -10,7 +10,7 @@ __all__ = ['SERVING', 'UNSERVED', 'GRAPH_RUNNER', 'STOCK_RUNNER', 'Serving', 'se
 import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -36,7 +36,7 @@ class Serving:
 
     model: type[Model]
     # Checks a user's inputs against the folder's description. It gives `None` if only the objective can take them.
-    inputs: Callable[[Any, dict[str, Any]], list | None]
+    inputs: Callable[[Any, Mapping[str, Any]], list | None]
     converses: bool = False  # It takes whole conversations.
 
     # The rest is for `predict_file`.
@@ -46,23 +46,23 @@ class Serving:
     batch_rows: int = 2000
 
 
-def _texts_or_pairs(inputs: Any, about: dict[str, Any]) -> list:
+def _texts_or_pairs(inputs: Any, about: Mapping[str, Any]) -> list:
     return checked_inputs(inputs, about.get("paired"))
 
 
-def _texts(inputs: Any, about: dict[str, Any]) -> list:
+def _texts(inputs: Any, about: Mapping[str, Any]) -> list:
     return checked_inputs(inputs, paired=False)
 
 
-def _words(inputs: Any, about: dict[str, Any]) -> list:
+def _words(inputs: Any, about: Mapping[str, Any]) -> list:
     return texts_or_words(inputs)
 
 
-def _questions(inputs: Any, about: dict[str, Any]) -> list:
+def _questions(inputs: Any, about: Mapping[str, Any]) -> list:
     return question_pairs(inputs)
 
 
-def _prompts(inputs: Any, about: dict[str, Any]) -> list | None:
+def _prompts(inputs: Any, about: Mapping[str, Any]) -> list | None:
     given = listed_inputs(inputs, "prompts or of conversations")
     return given if about.get("frame") and all(isinstance(row, str) and row.strip() for row in given) else None
 

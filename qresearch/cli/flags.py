@@ -131,8 +131,8 @@ def _add_notebook_flags(command: Command, flags: NotebookFlags) -> None:
         for name in names:
             command.parameter(name, section, common=name in flags.common.split())
     for name, meaning in (flags.own | {"config": "A section of settings.ini"}).items():
-        section = "Study" if name in _RARE else None
-        command.flag(name, meaning, section, **(_SWITCH if name == "overwrite" else {}))
+        shape = _SWITCH if name == "overwrite" else {}
+        command.flag(name, meaning, "Study" if name in _RARE else None, **shape)
 
 # %% ../../nbs/api/cli/flags.ipynb #eaf2ae56
 _VARIANT = "Such as int8; default: sparse if there is one, else dense"

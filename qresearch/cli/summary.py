@@ -20,9 +20,9 @@ def run_summary(result: RunResult, folder: Path) -> str:
     metric = result.main_metric
     rows = {}
     for name, model in result.measured.items():
-        score = model.score(metric)
+        score = points(model.metrics[metric.name], metric=metric)
         rows[name] = {
-            score_header(metric): f"{points(score.value, metric=metric)} ({span(score.interval, metric=metric)})",
+            score_header(metric): f"{score} ({span(model.interval, metric=metric)})",
             "size (MB)": megabytes(model.size),
             "rows/s": speed(model.examples_per_second),
         }

@@ -19,7 +19,7 @@ from typing import Any
 
 from .errors import InputError, cause
 from .migrate import FORMAT, migrate
-from ..serving.damage import stored_checksums
+from ..serving.damage import damage, stored_checksums
 
 # %% ../../nbs/api/config/files.ipynb #84234830
 class DiskFullError(InputError, OSError):
@@ -167,8 +167,9 @@ def variant_folder(run: Path, variant: str | None = None) -> Path:
     "The folder of a finished run's `variant`, or of the one that stands for the run."
     name = variant or read_stored(run / "result.json")["main"]
     if not weight_files(run / name):
+        fault = damage(run / name) or "it has no weights"
         raise InputError(
-            f"The variant {name} is missing from {run}: it has no weights. Repeat the run's command to make it again."
+            f"The variant {name} is missing from {run}: {fault}. Repeat the run's command to make it again."
         )
     return run / name
 
