@@ -3240,8 +3240,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'qresearch/objectives/metrics.py'),
                                               'qresearch.objectives.metrics.interval': ( 'objectives/metrics.html#interval',
                                                                                          'qresearch/objectives/metrics.py'),
-                                              'qresearch.objectives.metrics.is_loss': ( 'objectives/metrics.html#is_loss',
-                                                                                        'qresearch/objectives/metrics.py'),
                                               'qresearch.objectives.metrics.mean_with_interval': ( 'objectives/metrics.html#mean_with_interval',
                                                                                                    'qresearch/objectives/metrics.py'),
                                               'qresearch.objectives.metrics.over_seeds': ( 'objectives/metrics.html#over_seeds',

@@ -31,8 +31,11 @@ CHAPTERS = {
     "Quantization": ("quantization", "grids gptq activations schemes vocabulary bnb"),
     "The native engine": ("backends/native", "sparse_matmul packing encoder file build backend"),
     "Training": ("training", "fit arguments trainer head_start distillation students probes plugin monitor"),
-    "Models": ("models", "tokens attention networks adapters static embbert tiny compact"),
-    "Objectives": ("objectives", "base classification regression metrics linear"),
+    "Models": ("models", "tokens attention networks heads adapters static embbert tiny compact"),
+    "Objectives": (
+        "objectives",
+        "base parts/rows parts/head parts/loss parts/answers parts/scores classification regression metrics linear",
+    ),
     "Data": ("data", "task splits columns labels unlabelled"),
 }
 QUALIFIERS = r"(?<![\w`/])(?:[a-z_]+\.)+(?=[A-Z]|ndarray)"  # Stripped from signatures: torch.Tensor becomes Tensor.

@@ -16,7 +16,6 @@ from tokenizers import normalizers
 from transformers import BertTokenizer
 
 import qresearch as qr
-from qresearch.models.heads import CAUSAL_LM
 from qresearch.models.toys import toy_byte_tokenizer, toy_model, toy_texts, toy_tokenizer
 
 TEXTS = [*toy_texts(4), "The GOOD Cat", "good [SEP] BAD", "", " ", "the was " * 300 + "good " * 300]
@@ -214,7 +213,7 @@ D: {{ text[2] }}{% if add_generation_prompt %}<end><assistant>{% endif %}"""
 
 
 def token_reranker(family, no, template=TEMPLATE, **settings):
-    toy_model(family, head=CAUSAL_LM, vocab_size=300, num_key_value_heads=2, head_dim=8, **settings).save_pretrained(
+    toy_model(family, head="causal", vocab_size=300, num_key_value_heads=2, head_dim=8, **settings).save_pretrained(
         "writer"
     )
     tokenizer = toy_byte_tokenizer()

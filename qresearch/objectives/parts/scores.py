@@ -18,11 +18,12 @@ from datasets import Dataset
 
 from ...config.errors import InputError, cause
 from ...data.task import Task, inputs_of, labels_of
-from ..metrics import LOSSES, registered_metrics
+from ..metrics import registered_metrics
 from .answers import AnswersPart
 from .loss import LossPart
 from .rows import Examples, RowsPart
 from ...results.scores import Metric
+from ...results.studies import USUAL_LOSSES
 
 # %% ../../../nbs/api/objectives/parts/scores.ipynb #eee4d56f
 class ScoresPart(RowsPart, LossPart, AnswersPart):
@@ -39,7 +40,7 @@ class ScoresPart(RowsPart, LossPart, AnswersPart):
         registered = registered_metrics(self.about.get("objective"))
         if name in registered:
             return Metric(name, registered[name].higher_is_better)
-        return Metric(name, higher_is_better=name not in (*LOSSES, *self.losses))
+        return Metric(name, higher_is_better=name not in (*USUAL_LOSSES, *self.losses))
 
     def outputs(self, network: Any, examples: Examples) -> np.ndarray:
         "What `score` and `decode` take: an item for each of the `truths`. `network` may also be an ONNX graph's."
