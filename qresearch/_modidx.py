@@ -1679,8 +1679,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'qresearch.data.leaks._paragraph_duplicates': ( 'data/leaks.html#_paragraph_duplicates',
                                                                                       'qresearch/data/leaks.py'),
                                       'qresearch.data.leaks.classes_of': ('data/leaks.html#classes_of', 'qresearch/data/leaks.py'),
-                                      'qresearch.data.leaks.duplicates_among': ( 'data/leaks.html#duplicates_among',
-                                                                                 'qresearch/data/leaks.py'),
                                       'qresearch.data.leaks.find_leaks': ('data/leaks.html#find_leaks', 'qresearch/data/leaks.py'),
                                       'qresearch.data.leaks.leak_notes': ('data/leaks.html#leak_notes', 'qresearch/data/leaks.py')},
             'qresearch.data.lookup': { 'qresearch.data.lookup._check_file': ('data/lookup.html#_check_file', 'qresearch/data/lookup.py'),

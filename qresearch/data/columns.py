@@ -247,7 +247,8 @@ def is_only_a_key(table: Table, name: str, given: Columns) -> bool:
 
 def other_choices(table: Table, given: Columns, chosen: Columns) -> list[str]:
     "Notes on the columns that would have fitted as well as those that we chose."
-    free, notes = _free(table, *chosen.names()), list[str]()
+    free = _free(table, *chosen.names())
+    notes = list[str]()
     if chosen.label and not given.label and not table.annotated and column_key(chosen.label) not in _SURE_LABELS:
         others = _label_like(table, free + _label_ids(table, chosen.label))
         others = [name for name in others if not _same_classes(table, chosen.label, name)]

@@ -91,7 +91,8 @@ def _word_hashes(words: Words) -> np.ndarray:
 
 def shingles_of(words: Words) -> sparse.csr_array:
     "A row of booleans for each text."
-    owners, hashes = words.owners, _word_hashes(words)
+    owners = words.owners
+    hashes = _word_hashes(words)
     pairs = hashes[:-1] * np.uint64(31) + hashes[1:]
     starts = owners.astype(np.uint64) * _COLUMNS
     word_cells = starts | hashes & (_COLUMNS - 2)
@@ -153,7 +154,8 @@ def linked(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _row_sums(shingles: sparse.csr_array, values: np.ndarray) -> np.ndarray:
     "`values` has a number for each shingle."
-    sums, filled = np.zeros(shingles.shape[0], values.dtype), np.diff(shingles.indptr) > 0
+    sums = np.zeros(shingles.shape[0], values.dtype)
+    filled = np.diff(shingles.indptr) > 0
     sums[filled] = np.add.reduceat(values, shingles.indptr[:-1][filled], dtype=values.dtype)
     return sums
 
@@ -226,7 +228,8 @@ def _read(texts: list[str]) -> tuple[np.ndarray, sparse.csr_array]:
         keys.append(spelling_keys(texts[start:end], words))
         parts.append(shingles_of(words))
         sums.append(_row_sums(parts[-1], parts[-1].indices))
-    shingles, spellings = sparse.vstack(parts, format="csr"), np.unique(np.concatenate(keys), return_inverse=True)[1]
+    shingles = sparse.vstack(parts, format="csr")
+    spellings = np.unique(np.concatenate(keys), return_inverse=True)[1]
     order = np.argsort(np.concatenate(sums))  # Spacing can give one spelling other shingles; the lowest sum stands.
     first = order[np.unique(spellings[order], return_index=True)[1]]
     return spellings, shingles[first]

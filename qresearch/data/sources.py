@@ -64,7 +64,8 @@ def _raw(name: str, source: str, parts: dict, schema: Schema, asked: DataParamet
 
 
 def find_named(name: str, named: NamedTask, asked: DataParameters) -> Located:
-    schema, facts = named.schema, dict[str, Any]()
+    schema = named.schema
+    facts = dict[str, Any]()
     parts: dict[str, list[Any]]
     if local := find_local(named, asked.data):
         folder, parts = local
@@ -92,14 +93,14 @@ def find_named(name: str, named: NamedTask, asked: DataParameters) -> Located:
 
 
 def find_own(asked: DataParameters) -> Located:
-    path, notes = Path(asked.task).expanduser(), list[str]()
+    path = Path(asked.task).expanduser()
+    notes = list[str]()
     schema = Schema(objective=next((kind for file, kind in MARKERS.items() if os.path.exists(path / file)), None))
     if os.path.exists(path):
         parts = find_splits(path, notes) if path.is_dir() else {"train": [path]}
         name = path.resolve().name if path.is_dir() else path.name.split(".")[0]
-        return _raw(name, str(path), parts, schema, asked, earlier_notes=tuple(notes)), {
-            "subset": is_subset(None, parts)
-        }
+        raw = _raw(name, str(path), parts, schema, asked, earlier_notes=tuple(notes))
+        return raw, {"subset": is_subset(None, parts)}
     hub = hub_dataset(asked.task)
     failure = (
         f"The task {asked.task!r} is not a file or folder here, and was not found on {{hub}}. Check the spelling; "
@@ -114,6 +115,7 @@ def find_in_memory(rows: Any, asked: DataParameters) -> Located:
         raise InputError(
             f"task must be a name, a path, a DataFrame or a datasets object, but is a {type(rows).__name__}."
         )
-    source, notes = f"the {type(rows).__name__}", list[str]()
+    source = f"the {type(rows).__name__}"
+    notes = list[str]()
     parts = _parts(source, rows, notes) if isinstance(rows, Mapping) else {"train": [rows]}
     return _raw("table", source, parts, Schema(), asked, earlier_notes=tuple(notes)), {}

@@ -57,7 +57,8 @@ def split_literally(lines: Iterable[str], separator: str) -> Grid:
 
 def _split_quoted(lines: Iterable[str], separator: str, spaced: bool, source: str) -> Grid:
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
-    above, line = deque[list[str]](maxlen=200), 1
+    above = deque[list[str]](maxlen=200)
+    line = 1
     try:
         with _long_fields():
             for row in reader:
@@ -83,7 +84,9 @@ def _swallows_rows(row: list[str], separator: str, above: Iterable[list[str]]) -
     inner = [line.split(separator) for line in re.split("[\r\n]", separator.join(row)) if line]
     if len(inner) < 2 or len(row) < 2 or any(len(fields) != len(row) for fields in inner):
         return False
-    for column in (index for index, cell in enumerate(row) if "\n" not in cell and "\r" not in cell):
+    for column, cell in enumerate(row):
+        if "\n" in cell or "\r" in cell:
+            continue
         seen = {name_key(other[column]) for other in [*above, row] if len(other) == len(row)}
         if any(name_key(fields[column]) in seen for fields in (inner[:-1] if column else inner[1:])):
             return True

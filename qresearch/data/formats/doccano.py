@@ -71,7 +71,8 @@ def _examples(table: Table) -> list[tuple[str, str]]:
 
 def _without_unseen(table: Table, examples: list[list[tuple[str, str]]]) -> Table:
     "With no value in place of each empty list that is no vote. `examples` are each annotator's, in the table's order."
-    every, columns = list(chain(*examples)), []
+    every = list(chain(*examples))
+    columns = []
     for cells in table.columns:
         votes = [NULL if cell == "[]" else cell for cell in cells]
         if holds_spans(cells):

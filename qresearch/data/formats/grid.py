@@ -140,7 +140,8 @@ def _without_repeats_and_total(table: Table) -> Table:
     first = table.names[0].casefold()
     starts = enumerate(cell.strip("\ufeff ").casefold() for cell in table.columns[0])
     kept = [row for row, start in starts if start != first or cells(row) != table.names]
-    repeats, notes = len(table) - len(kept), list(table.notes)
+    repeats = len(table) - len(kept)
+    notes = list(table.notes)
     if kept and _is_total(cells(kept[-1])):
         notes.append(f"{table.source}: {table.unit} {table.lines[kept.pop()]} is a total, and was excluded.")
     if repeats:

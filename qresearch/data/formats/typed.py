@@ -48,7 +48,8 @@ def _values(source: str, column: "pa.Array", class_names: list[str], reading: Re
 def _open_arrow(source: str, schema: "pa.Schema", batches: Callable[[], Iterable], reading: Reading) -> RowStream:
     from pyarrow.types import is_nested
 
-    kept, features = list(range(len(schema))), {}
+    kept = list(range(len(schema)))
+    features = {}
     if not reading.for_prediction:
         kept = [index for index in kept if not schema[index].name.startswith("__index_level_")]
         features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})

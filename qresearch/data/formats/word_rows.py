@@ -124,7 +124,8 @@ def sentences_table(table: Table, wanted: Columns) -> Table | None:
     others = [name for name in _counted(table) if name != word and name not in tags]
     notes = list(table.notes)
     starts = _sentence_starts(table, word, others, notes)
-    merged, nested = [], set(table.nested)
+    merged = []
+    nested = set(table.nested)
     for name, cells in zip(table.names, table.columns, strict=True):
         sentences = [cells[start:end] for start, end in pairwise([*starts, len(table)])]
         if name == word or name in tags or any(len(set(own) - {""}) > 1 for own in sentences):

@@ -66,7 +66,8 @@ def _is_formula(value: Any) -> bool:
 
 def _sheet_rows(file: File, title: str) -> Grid:
     "Each row's number, and its values up to the last that is filled."
-    stored, cells = _values(file, title, stored_values=True), 0
+    stored = _values(file, title, stored_values=True)
+    cells = 0
     for number, values in _values(file, title, stored_values=False):
         cells += len(values)
         _check_cells(file, title, cells)
@@ -98,7 +99,9 @@ class _Sheet:
 
 
 def _survey(file: File, title: str, reading: Reading) -> _Sheet:
-    rows, wanted, names = _text_rows(file, title), reading.columns, list[str]()
+    rows = _text_rows(file, title)
+    wanted = reading.columns
+    names = list[str]()
     sample = list(islice(rows, SAMPLE_ROWS))
     width = max((len(row) for _, row in sample), default=0)
     with suppress(InputError):
