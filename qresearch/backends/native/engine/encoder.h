@@ -209,7 +209,7 @@ static Scratch scratch_at(float *start, const Encoder *encoder, const Batch *bat
     States *buffers[] = {&scratch.x,     &scratch.queries,  &scratch.keys,    &scratch.values,
                          &scratch.mixed, &scratch.inner[0], &scratch.inner[1]};
     scratch.scores = (Floats *)start;
-    scratch.floats = (stride + TILE / 2) * LANES;
+    scratch.floats = 2 * stride * LANES;
     for (size_t i = 0; i < sizeof buffers / sizeof *buffers; i++) {
         int is_inner = buffers[i] == &scratch.inner[0] || buffers[i] == &scratch.inner[1];
         *buffers[i] = (States){start ? start + scratch.floats : NULL, is_inner ? TILE : stride};
@@ -262,10 +262,22 @@ INLINE Floats activated(Floats x, Activation activation) {
     }
 }
 
+INLINE void apply(Activation activation, States x, int width, int tokens) {
+    for (int i = 0; i < width; i++) {
+        for (int first = 0; first < tokens; first += SPAN) {
+            Floats *values = feature(from_token(x, first), i);
+            Floats one = activated(values[0], activation), other = activated(values[1], activation);
+            values[0] = one;
+            values[1] = other;
+        }
+    }
+}
+
 static void activate(States x, int width, int tokens, Activation activation) {
-    int vectors = (tokens + LANES - 1) / LANES;
-    for (int i = 0; i < width; i++)
-        for (int v = 0; v < vectors; v++) feature(x, i)[v] = activated(feature(x, i)[v], activation);
+    if (activation == GELU)
+        apply(GELU, x, width, tokens); /* The usual one gets a loop of its own, with its constants in registers. */
+    else
+        apply(activation, x, width, tokens);
 }
 
 static void embed(const Encoder *encoder, Group group, int has_types, const Scratch *scratch) {

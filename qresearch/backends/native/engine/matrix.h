@@ -11,7 +11,7 @@ enum {
     TILE = 32,        /* Tokens. One feature of them is a cache line of 16-bit numbers. */
     SPAN = 2 * LANES, /* The tokens in one Shorts, or two Floats. */
     SPANS = TILE / SPAN,
-    BLOCK = 384,   /* The columns that are multiplied at a time, so that their inputs stay in a 32 KB cache. */
+    BLOCK = 512,  /* The columns that are multiplied at a time, so that their inputs, 32 KB, stay in the cache. */
     DENSE_ROWS = 4 /* The rows that share each input that the dense kernel loads. */
 };
 #define DENSE_SHARE 0.6 /* With more non-zero weights than this, it is faster to multiply the zeros too. */

@@ -112,8 +112,10 @@ INLINE Floats hyperbolic_tangent(Floats x) { return 2 * sigmoid(2 * x) - 1; }
 /* Within 2e-4. The polynomial is fitted to the normal distribution function, and reaches 0 and 1 at -4 and 4. */
 INLINE Floats gelu(Floats x) {
     Floats near = clamped(x, 4), s = near * near;
-    Floats high = -8.12188959e-4f + s * (4.77640314e-5f + s * (-1.58883413e-6f + s * 2.25883408e-8f));
-    return x * (0.5f + near * (0.397870287f + s * (-0.0645544324f + s * (0.00876369886f + s * high))));
+    Floats low = 0.397870287f + s * -0.0645544324f, middle = 0.00876369886f + s * -8.12188959e-4f;
+    Floats high = 4.77640314e-5f + s * (-1.58883413e-6f + s * 2.25883408e-8f);
+    Floats fourth = s * s; /* In parts, so that fewer of the steps wait for each other. */
+    return x * (0.5f + near * (low + fourth * (middle + fourth * high)));
 }
 
 /* For x above 0. Halving the exponent gives a first guess, and Newton's method does the rest. */
