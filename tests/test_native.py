@@ -1,12 +1,17 @@
 """The native engine computes what transformers does, on every vector path, and its variant is an ordinary one."""
 
+import json
 import pickle
+import shlex
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
+from helpers import spec_for
 
 import qresearch as qr
 from qresearch.backends.native import build
@@ -17,6 +22,7 @@ from qresearch.config.errors import InputError
 from qresearch.models.dense import DenseSettings, attach_dense, random_dense
 from qresearch.models.heads import network_for
 from qresearch.models.toys import toy_model, toy_texts
+from qresearch.serving.native import FLAGS, LIBRARY_NAME
 from qresearch.sparsity.masks import prunable
 
 LENGTHS = [1, 5, 128, 17, 33, 100, 64, 2, 16, 32]  # On both sides of a vector, a tile and a group.
@@ -137,6 +143,25 @@ def test_other_kinds_of_task(job, jobs):
     assert len(qr.load(run, "native").predict([("was", "good")] if job == "rerank" else ["the good"])) == 1
 
 
+def test_an_exported_folder_runs_alone_and_says_how_to_build_elsewhere(sparse, tmp_path):
+    folder = qr.export(sparse, tmp_path / "shipped", "native")
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['qresearch', 'torch', 'onnxruntime'])); "
+    program = [
+        sys.executable,
+        "-c",
+        blocked + "import json, predict; print(json.dumps(predict.predict(['good', 'bad'])))",
+    ]
+    answered = subprocess.run(program, cwd=folder, capture_output=True, text=True)
+    assert json.loads(answered.stdout) == qr.load(sparse, "native").predict(["good", "bad"])
+    assert "onnx" not in (folder / "requirements.txt").read_text()
+
+    (folder / "engine" / LIBRARY_NAME).unlink()
+    refused = subprocess.run(program, cwd=folder, capture_output=True, text=True)
+    assert f"cc {shlex.join(FLAGS)} -o engine/{LIBRARY_NAME} engine/*.c" in refused.stderr
+    (folder / "engine" / LIBRARY_NAME).write_text("qr.load must not open a library that came with a model.")
+    assert qr.load(folder).predict(["good", "bad"]) == json.loads(answered.stdout)
+
+
 def test_a_model_that_the_engine_lacks_is_rejected_before_training(quick, toys, tmp_path):
     with pytest.raises(InputError, match="the engine runs 'bert', .* and this is a gpt2. Use int8"):
         qr.run(**quick | {"model": toys("gpt2"), "quantize": ["native"]}, out=tmp_path / "run")
@@ -153,3 +178,20 @@ def no_compiler(monkeypatch, tmp_path):
 def test_without_a_compiler_the_error_gives_the_install_command(quick, no_compiler):
     with pytest.raises(InputError, match="pip install ziglang"):
         qr.run(**quick | {"quantize": ["native"]})
+
+
+def automatic(quick, **more):
+    return spec_for(**quick | {"quantize": ["auto"]} | more).config.quantize
+
+
+def test_auto_adds_it_for_a_sparse_or_static_model(quick, sparse, toys):
+    pruned = {"sparsity": 0.9, "pruning": "gradual"}
+    for more in (pruned, {"model": "static"}, {"model": sparse.path / "sparse", "method": "none"}):
+        assert automatic(quick, **more) == ("int8", "native")
+    for more in ({}, pruned | {"sparsity": 0.3}, pruned | {"model": toys("gpt2")}):
+        assert automatic(quick, **more) == ("int8",)
+
+
+def test_without_a_compiler_auto_says_that_it_left_it_out(quick, no_compiler, caplog):
+    assert automatic(quick, sparsity=0.9, pruning="gradual") == ("int8",)
+    assert "leaves out native" in caplog.text and "pip install ziglang" in caplog.text

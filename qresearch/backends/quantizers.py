@@ -23,7 +23,7 @@ from .base import Quantizer, QuantizerJob, probe_tokens
 from .given import as_predictor
 from .predictor import Predictor
 from .pytorch import save_checked
-from .table import AUTO_FALLBACK, AUTO_VARIANT, QUANTIZERS, imported
+from .table import AUTO_FALLBACK, AUTO_MORE, AUTO_VARIANT, QUANTIZERS, imported
 from ..config.checksums import own_files, sealed_write
 from ..config.errors import InputError
 from ..config.files import DESCRIPTION, is_occupied
@@ -69,9 +69,16 @@ def register_quantizer(name: str, function: Any, *, calibrated: bool = False, ov
 
 # %% ../../nbs/api/backends/quantizers.ipynb #88a455b6
 def resolve_quantizers(
-    config: Config, source: Source, skeleton: PreTrainedModel, tokenizer: Any, has_rows: bool, obstacle: str | None
+    config: Config,
+    source: Source,
+    skeleton: PreTrainedModel,
+    tokenizer: Any,
+    has_rows: bool,
+    obstacle: str | None,
+    auto_is_one: bool = False,
 ) -> tuple[str, ...]:
-    "The variants that `config` asks for, each once. `obstacle` is why the objective needs torch, if it does."
+    """The variants that `config` asks for, each once. `obstacle` is why the objective needs torch, if it does. `auto`
+    may stand for several, unless `auto_is_one`."""
 
     @cache  # Finding out may trace the model, and one quantizer makes several variants.
     def obstacle_of(quantizer: Quantizer) -> str | None:
@@ -88,6 +95,9 @@ def resolve_quantizers(
                 message = f"{source.location} gets {name}, since it cannot be exported as {AUTO_VARIANT}: {reason}."
                 say(message, warning=True)
         chosen[name] = imported(QUANTIZERS[name])
+    if "auto" in config.quantize and not obstacle and not auto_is_one:
+        for name in imported(AUTO_MORE)(config, source, skeleton, tokenizer):
+            chosen[name] = imported(QUANTIZERS[name])
 
     for name, quantizer in chosen.items():
         if reason := obstacle_of(quantizer):
@@ -177,8 +187,9 @@ def quantize(
     if given.source.only_predicts or any(map(is_quantized, given.model.modules())):
         raise InputError(f"{given.source.location} is already quantized. Give the float model that it was made from.")
     objective, tokenizer = given.objective, given.tokenizer
+    has_rows = calibration is not None
     (name,) = resolve_quantizers(
-        config, given.source, unwrap(given.model), tokenizer, calibration is not None, objective.graph_obstacle
+        config, given.source, unwrap(given.model), tokenizer, has_rows, objective.graph_obstacle, auto_is_one=True
     )
     if objective.graph_obstacle and not task:
         raise InputError(f"{given.source.location} needs its task as calibration.")

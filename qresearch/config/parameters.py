@@ -404,8 +404,8 @@ class QuantizingParameters(Parameters):
     quantize: tuple[str, ...] = _field(
         ("auto",),
         several(WORD),
-        "The quantized variants: int8, int4, bnb8, nf4, fp4, GGUF's f16, q8_0, q4_0; or none",
-        rule="auto: int8, or bnb8 for a model that cannot be exported",
+        "The quantized variants: int8, int4, native, bnb8, nf4, fp4, GGUF's f16, q8_0, q4_0; or none",
+        rule="auto: int8, or bnb8 for a model that cannot be exported; also native for a sparse or static model",
         see="deploying.md",
     )
     trim_vocabulary: bool = _field(

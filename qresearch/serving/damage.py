@@ -14,8 +14,8 @@ from pathlib import Path
 
 # %% ../../nbs/api/serving/damage.ipynb #f0109342
 CHECKSUMS = "checksums.json"
-# Users edit these, as they do to rename the labels. Only the configs are needed to load the model.
-_EDITED = re.compile(r"README\.md|requirements\.txt|\w+\.py|(base/)?(adapter_)?config\.json")
+# Users edit these, to rename the labels or to rebuild the engine. Only the configs are needed to load the model.
+_EDITED = re.compile(r"README\.md|requirements\.txt|\w+\.py|engine/.+|(base/)?(adapter_)?config\.json")
 
 
 def checksum_of(file: Path) -> int:

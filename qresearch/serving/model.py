@@ -146,10 +146,6 @@ class Model:
         tokenizer = runner.tokenizer(folder) if has_tokenizer(runner) else FileTokenizer(folder)
         return cls(about, labels, tokenizer, runner)
 
-    @classmethod
-    def from_graph(cls, folder: Path, threads: int = 0) -> Self:
-        return cls.from_folder(folder, Runner(folder / "model.onnx", threads))
-
     def logits(self, ids: list[list[int]], types: list[list[int]]) -> list[np.ndarray]:
         return self.runner.logits(ids, types if self.tokenizer.has_types else None) if ids else []
 

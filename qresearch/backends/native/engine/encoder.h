@@ -262,7 +262,7 @@ INLINE Floats activated(Floats x, Activation activation) {
     }
 }
 
-INLINE void apply(Activation activation, States x, int width, int tokens) {
+INLINE void activate_each(Activation activation, States x, int width, int tokens) {
     for (int i = 0; i < width; i++) {
         for (int first = 0; first < tokens; first += SPAN) {
             Floats *values = feature(from_token(x, first), i);
@@ -275,9 +275,9 @@ INLINE void apply(Activation activation, States x, int width, int tokens) {
 
 static void activate(States x, int width, int tokens, Activation activation) {
     if (activation == GELU)
-        apply(GELU, x, width, tokens); /* The usual one gets a loop of its own, with its constants in registers. */
+        activate_each(GELU, x, width, tokens); /* The usual one gets a loop of its own, with its constants in registers. */
     else
-        apply(activation, x, width, tokens);
+        activate_each(activation, x, width, tokens);
 }
 
 static void embed(const Encoder *encoder, Group group, int has_types, const Scratch *scratch) {
