@@ -126,7 +126,7 @@ def _loss_terms(job: Job, network: Network, scaling: Scaling, stack: ExitStack) 
         yield Distiller(network, states, taught, job.objective, config)
     if config.overlap_loss and job.separator is not None:
         yield stack.enter_context(Overlap(network, job.separator, config.overlap_loss).watching())
-    if job.objective.about.get("next_sentence"):
+    if config.next_sentence:
         yield stack.enter_context(NextSentence(network).watching())
 
 
