@@ -88,7 +88,7 @@ def mapped_rows(kind: str, key: list[Any], columns: tuple[str, ...], read: Calla
 
 # %% ../../nbs/api/models/cache.ipynb #87e65b38
 def drop_stale_tokens(source: Any, version: str) -> None:
-    "Note the `version` of the data set `source`. If it had another, delete the cached tokens."
+    "Note the `version` of the dataset `source`. If it had another, delete the cached tokens."
     with suppress(OSError):
         note = derived_file("versions", source, "txt")
         noted = note.read_text() if note.is_file() else None

@@ -141,7 +141,7 @@ def save_dense(folder: Path, model: nn.Module) -> None:
         activation = type(layer.activation)
         stored = {"in_features": settings.in_features, "out_features": settings.out_features, "bias": settings.bias}
         described: dict[str, Any] = stored | {"activation_function": f"{activation.__module__}.{activation.__name__}"}
-        if settings.use_residual:  # Older releases of sentence-transformers refuse this key.
+        if settings.use_residual:  # Older releases of sentence-transformers reject this key.
             described["use_residual"] = True
         write_json(place / "config.json", described)
         weights = {name: layer.get_buffer(name.replace(".", "_")).contiguous() for name in settings.shapes()}

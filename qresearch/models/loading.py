@@ -45,7 +45,7 @@ def label_order(known: list[str] | None, wanted: list[str]) -> list[int] | None:
 
 
 def check_problem_type(source: Source, wanted: str | None = None) -> None:
-    "Refuse a head whose outputs are not one choice among its labels, nor one score, unless that is `wanted`."
+    "Reject a head whose outputs are not one choice among its labels, nor one score, unless that is `wanted`."
     kind = source.config.problem_type
     if source.labels and kind not in (None, wanted or "single_label_classification"):
         raise InputError(

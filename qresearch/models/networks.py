@@ -39,7 +39,8 @@ class _LastLayer:
     "Hooks for the last block. ALBERT calls one block for several layers, hence the count."
 
     def __init__(self, calls: int) -> None:
-        self.calls, self.seen = calls, 0
+        self.calls = calls
+        self.seen = 0
 
     def before(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         self.seen = self.seen % self.calls + 1

@@ -64,7 +64,7 @@ def read_modules(find: Finder) -> list[tuple[str, str]]:
     return modules
 
 
-def _refuse(name: str, what: str) -> NoReturn:
+def _reject(name: str, what: str) -> NoReturn:
     raise InputError(f"{name} {what}. Choose another embedder.")
 
 
@@ -80,14 +80,14 @@ def _transformer_settings(find: Finder, name: str, pooling_folder: str, has_prom
     body = read_optional(find, "sentence_bert_config.json")
     mode = _pooling_mode(pooling)
     if mode not in MODES:
-        _refuse(name, f"pools by {mode!r}, and we know {listing(MODES)}")
+        _reject(name, f"pools by {mode!r}, and we know {listing(MODES)}")
     if has_prompts and pooling.get("include_prompt") is False:
-        _refuse(name, "leaves its prompts out of the pooling")
+        _reject(name, "leaves its prompts out of the pooling")
     for key in ("query_length", "document_length", "query_expansion", "processing_kwargs"):
         if body.get(key):
-            _refuse(name, f"sets {key} in its sentence_bert_config.json, which we do not apply")
+            _reject(name, f"sets {key} in its sentence_bert_config.json, which we do not apply")
     if "message" in body.get("modality_config", {}):
-        _refuse(name, "reads each text in a chat template")
+        _reject(name, "reads each text in a chat template")
     length = body.get("max_seq_length") or read_optional(find, "tokenizer_config.json").get("model_max_length")
     return {"mode": mode, "max_length": length or NO_LIMIT, "lower_case": bool(body.get("do_lower_case"))}
 
@@ -105,7 +105,7 @@ def _after_pooling(find: Finder, name: str, modules: list[tuple[str, str]]) -> t
         if kind == "Dense":
             layers.append(read_dense_settings(read_optional(find, f"{folder}config.json"), name))
         elif kind != "Normalize":
-            _refuse(name, f"has {kind!r} in its modules.json, and after the pooling we know only Dense and Normalize")
+            _reject(name, f"has {kind!r} in its modules.json, and after the pooling we know only Dense and Normalize")
         elif layers:
             layers[-1] = replace(layers[-1], normalize=True)
         else:
@@ -128,13 +128,13 @@ def read_sentence_files(find: Finder, name: str) -> dict[str, Any]:
     elif kinds[:2] == ["Transformer", "Pooling"]:
         settings, rest = _transformer_settings(find, name, modules[1][1], any(prompts.values())), modules[2:]
     else:
-        _refuse(
+        _reject(
             name, f"has {listing(kinds)} in its modules.json, not a Transformer with Pooling, nor a StaticEmbedding"
         )
     if similarity not in ("cosine", "dot"):
-        _refuse(name, f"compares vectors by {similarity!r}, and we know cosine and dot")
+        _reject(name, f"compares vectors by {similarity!r}, and we know cosine and dot")
     if own.get("truncate_dim"):
-        _refuse(name, "sets truncate_dim in its config_sentence_transformers.json, which we do not apply")
+        _reject(name, "sets truncate_dim in its config_sentence_transformers.json, which we do not apply")
     normalize, layers = _after_pooling(find, name, rest)
     pooling = {"mode": settings.pop("mode"), "normalize": normalize}
     return settings | {

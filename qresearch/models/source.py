@@ -90,9 +90,7 @@ class Source:
     unpooled: bool = False  # It is loaded as an embedder, and was never trained as one.
     static_files: StaticFiles | None = None  # Of a static-embedding model without a config.
     relevant_output: int | None = None  # Of a reranker's two logits. Their difference is its score.
-    answer_tokens: tuple[
-        int, ...
-    ] = ()  # For yes and perhaps no, if it is a language model that reranks by their logits.
+    answer_tokens: tuple[int, ...] = ()  # For yes and perhaps no, if it reranks by their logits.
 
     @property
     def head(self) -> Head:

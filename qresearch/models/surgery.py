@@ -21,7 +21,8 @@ from .layers import blocks, matrix
 # %% ../../nbs/api/models/surgery.ipynb #2403e89b
 def unit_counts(model: PreTrainedModel) -> dict[str, int]:
     "What can be removed. Heads that share their keys and values go together, and count as one."
-    config, architecture = model.config, ARCHITECTURES[model.config.model_type]
+    config = model.config
+    architecture = ARCHITECTURES[model.config.model_type]
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     neurons = matrix(blocks(model)[0].get_submodule(architecture.neurons.reader)).shape[1]
     return {"layers": len(blocks(model)), "heads": getattr(config, "kept_heads", None) or heads, "neurons": neurons}
@@ -69,7 +70,8 @@ def keep_layers(model: PreTrainedModel, kept: Sequence[int]) -> None:
 
 def keep_units(model: PreTrainedModel, kind: str, kept: Sequence[Sequence[int]]) -> None:
     "Remove all the `heads` or `neurons` but those `kept` in each block."
-    config, architecture = model.config, ARCHITECTURES[model.config.model_type]
+    config = model.config
+    architecture = ARCHITECTURES[model.config.model_type]
     before, after = unit_counts(model)[kind], len(kept[0])
     if after == before:
         return
@@ -100,7 +102,8 @@ def fitted_class(stock: type, config: PretrainedConfig) -> type:
 
     def build(self: PreTrainedModel, config: PretrainedConfig) -> None:
         stock.__init__(self, config)  # type: ignore[misc]
-        count, config.kept_heads = config.kept_heads, None
+        count = config.kept_heads
+        config.kept_heads = None
         keep_units(self, "heads", [range(count)] * len(blocks(self)))
 
     return type(stock.__name__, (stock,), {"__init__": build, "__module__": stock.__module__})

@@ -74,7 +74,8 @@ def toy_byte_tokenizer() -> PreTrainedTokenizerFast:
     "A byte-level BPE of 288 tokens, as GPT-2's, with the chat template of `toy_decoder_tokenizer`."
     tokenizer = Tokenizer(models.BPE())
     special = ["<unk>", "<user>", "<assistant>", "<end>"]
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=288,
         special_tokens=special,

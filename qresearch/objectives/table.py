@@ -193,5 +193,5 @@ def register_metric(
     require_function(function, "truths", "predictions")
     objectives = several(WORD, 1).checked("objective", objective)
     for each in objectives:
-        OBJECTIVES[each]  # Refused, if it is unknown.
+        OBJECTIVES[each]  # Raises if it is unknown.
     METRICS.register(name, RegisteredMetric(function, objectives, higher_is_better, raw), function, overwrite)

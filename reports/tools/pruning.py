@@ -5,11 +5,14 @@ steps. The one-shot methods prune that same model. So every difference is paired
 for each seed. The sparse recipe sets its own steps and learning rate, as it does for a run that gives only `sparsity`.
 """
 
+import json
+import math
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import safe_open
 
 from qresearch.backends.predictor import load
 from qresearch.config.errors import InputError
@@ -19,7 +22,6 @@ from qresearch.config.settings import make_config
 from qresearch.config.values import NOT_NEGATIVE, POSITIVE, TEXT, WORD, choice, number, several, whole_number
 from qresearch.data.splits import assign_splits, sample_rows
 from qresearch.data.task import inputs_of
-from qresearch.models.compact import compact_share
 from qresearch.models.hardware import restoring_process
 from qresearch.objectives.base import Supervised
 from qresearch.objectives.table import OBJECTIVES
@@ -107,6 +109,18 @@ def _check(name: str, settings: dict[str, Any], shared: dict[str, Any]) -> None:
             target_shape(skeleton, sparsity, request.config.structures)
 
 
+def _compact_share(folder: Path) -> float | None:
+    "The bytes that the pruned matrices take in `folder`, as a share of their dense bytes."
+    stored = dense = 0
+    for file in folder.glob("compact-*.safetensors"):
+        with safe_open(file, "pt") as opened:
+            for name, shape in json.loads(opened.metadata()["shapes"]).items():
+                values = opened.get_tensor(f"{name}:values")
+                stored += values.nbytes + opened.get_tensor(f"{name}:mask").nbytes
+                dense += math.prod(shape) * values.element_size()
+    return stored / dense if dense else None
+
+
 def _cell(method: str, sparsity: float, run: Run, speeds: list[float] | None) -> dict[str, Any]:
     sparse = run.result["variants"]["sparse"]
     return {
@@ -120,7 +134,7 @@ def _cell(method: str, sparsity: float, run: Run, speeds: list[float] | None) ->
         "bytes": sparse["bytes"],
         "speeds": speeds,
         "steps": run.result["training"]["steps"],
-        "matrix_share": compact_share(run.path / "sparse"),
+        "matrix_share": _compact_share(run.path / "sparse"),
     }
 
 

@@ -58,7 +58,7 @@ def _entries(file: File) -> Iterator[dict[str, str]]:
         record = as_record(record, place)
         key = cell_text(record.get("_id", record.get("id")))
         if not key or "text" not in record:
-            raise InputError(f"{place} needs an '_id' and a 'text'. Mend it there.")
+            raise InputError(f"{place} needs an '_id' and a 'text'. Fix it there.")
         text = f"{cell_text(record.get('title'))} {cell_text(record['text'])}".strip()
         check_characters(text, place)
         yield {"id": key, "text": text}
@@ -92,7 +92,7 @@ def _qrels(files: list[File], queries: dict[str, str], places: dict[str, int]) -
             fields = [cell.strip(' "') for cell in (line.split("\t") if "\t" in line else re.split(r"[\s,]+", line))]
             if not (len(fields) in (3, 4) and re.fullmatch(r"-?\d+(\.\d*)?", fields[-1])):
                 if count or len(fields) not in (3, 4):
-                    raise InputError(f"{place}: expected a query's id, a document's id and a relevance. Mend it there.")
+                    raise InputError(f"{place}: expected a query's id, a document's id and a relevance. Fix it there.")
                 continue
             query, document = fields[0], fields[-2]
             if query not in queries:
@@ -112,7 +112,9 @@ def _without_itself(judged: Qrels, places: dict[str, int], split: str, notes: li
     "A document that is judged relevant stays: then the queries and documents are only numbered alike."
     own = {query for query, gains in judged.items() if query in places and not gains.get(query)}
     if own:
-        notes.append(f"{len(own):,} queries of {split} have the id of a document, which is left out of their ranking.")
+        notes.append(
+            f"{len(own):,} queries of {split} have the id of a document, which is excluded from their ranking."
+        )
     return {query: gains | {query: ITSELF} if query in own else gains for query, gains in judged.items()}
 
 
@@ -190,7 +192,7 @@ def _beir_task(raw: RawTask, folder: Path) -> Task:
         judged = _qrels(list(map(raw.file, files)), queries, places)
         lacking = sum(document not in places for gains in judged.values() for document in gains)
         if lacking:
-            effect = "count as not found, as in BEIR" if split == test else "were left out"
+            effect = "count as not found, as in BEIR" if split == test else "were excluded"
             notes.append(Caveat(f"{lacking:,} judged documents of {split} are not in the corpus, and {effect}."))
         if split == test:
             unanswered = len(judged) - len(answered(judged, split, []))

@@ -169,7 +169,8 @@ class GraphReader(LanguageModel):
 
     def __init__(self, model: nn.Module, adapter: GraphAdapter, candidates: int, matmul: str | None = None) -> None:
         super().__init__(model, packing=False, matmul=matmul)
-        self.adapter, self.candidates = adapter.to(self.device), candidates
+        self.adapter = adapter.to(self.device)
+        self.candidates = candidates
 
     def blank(self, tokens: Tokens) -> np.ndarray:
         return np.zeros((len(tokens), self.candidates), np.float32)

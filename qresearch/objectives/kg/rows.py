@@ -36,7 +36,7 @@ def _tabbed(file: File, widths: tuple[int, ...], expected: str) -> list[Triple]:
     for number, row in rows:
         if len(row) not in widths or not all(row):
             raise InputError(
-                f"{file.source}, line {number}: expected {expected}, with tabs between them. Mend it there."
+                f"{file.source}, line {number}: expected {expected}, with tabs between them. Fix it there."
             )
     return [row for _, row in rows]
 

@@ -44,7 +44,8 @@ def reply_tokens(
     encode = partial(tokenizer, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     text = prompt + reply
     end = len(text.removesuffix(closed_by)) if reply.endswith(closed_by) else len(text.rstrip())
-    prompt_ids, together = encode(prompt).input_ids, encode(text)
+    prompt_ids = encode(prompt).input_ids
+    together = encode(text)
     first = len(prompt_ids)
     if together.input_ids[:first] == prompt_ids:
         reply_ids, spans = together.input_ids[first:], together.offset_mapping[first:]

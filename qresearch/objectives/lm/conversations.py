@@ -104,7 +104,7 @@ def _conversations(table: Table, columns: dict[str, str], unused: set[str]) -> I
         row = {part: values[index] for part, values in cells.items()}
         if not isinstance(row.get("history") or [], list):
             raise InputError(
-                f"{table.place(index)}: history must be a list of [prompt, reply] pairs. Mend or rename it."
+                f"{table.place(index)}: history must be a list of [prompt, reply] pairs. Fix or rename it."
             )
         opening = _said("system", row["system"]) if row.get("system") else []
         for turns in [row["whole"]] if "whole" in row else _exchanges(row):

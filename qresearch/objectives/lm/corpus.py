@@ -11,18 +11,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 from datasets import Dataset, concatenate_datasets
 
-from ...config.errors import InputError, cause, listing
+from ...config.errors import InputError, listing
 from ...data.assembly import RawTask
 from ...data.columns import Columns, choose_columns
 from ...data.formats.decoding import check_characters
 from ...data.formats.files import ending, read_table
-from ...data.formats.records import parse_json, records_table
+from ...data.formats.records import records_by_line, records_table
+from ...data.formats.streams import Reading
 from ...data.formats.table import Table
-from ...data.formats.typed import arrow_table, memory_table
+from ...data.formats.typed import arrow_table, memory_table, open_parquet
 from ...data.task import Task
 from ...models.cache import file_version, mapped_rows
 
@@ -53,14 +52,12 @@ def _tables(part: Any, raw: RawTask, wanted: Columns) -> Iterator[Table]:
     elif not isinstance(part, Path):
         yield part if isinstance(part, Table) else memory_table(raw.source, part)
     elif ending(part) in (".jsonl", ".ndjson"):
-        for batch in _batches((number, line) for number, line in enumerate(raw.file(part).lines(), 1) if line.strip()):
-            records = [parse_json(line.rstrip(), str(part), number) for number, line in batch]
-            yield records_table(str(part), records, [number for number, _ in batch], "line", [])
-    elif part.suffix.lower() == ".parquet":
-        try:
-            yield from (arrow_table(str(part), pa.table(batch)) for batch in pq.ParquetFile(part).iter_batches(_PART))
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{part} is not a readable Parquet file: {cause(error)} Save it again.") from None
+        for batch in _batches(records_by_line(raw.file(part))):
+            lines, records = zip(*batch, strict=True)
+            yield records_table(str(part), records, lines, "line", [])
+    elif ending(part) == ".parquet":
+        stream = open_parquet(raw.file(part), Reading())
+        yield from map(stream.table, stream.batches(_PART))
     else:
         yield read_table(raw.file(part), wanted, labelled=False)
 

@@ -43,7 +43,8 @@ def _with_json_arguments(turn: Turn) -> Turn:
 
 def rendered(tokenizer: PreTrainedTokenizerBase, conversation: Conversation, to_answer: bool = False) -> str:
     "With `to_answer`, it ends where the assistant starts to speak."
-    turns, tools = conversation.turns, conversation.tools or None
+    turns = conversation.turns
+    tools = conversation.tools or None
     render = partial(tokenizer.apply_chat_template, tools=tools, tokenize=False, add_generation_prompt=to_answer)
     arguments = [call["function"]["arguments"] for turn in turns for call in turn.get("tool_calls", ())]
     try:
@@ -54,7 +55,7 @@ def rendered(tokenizer: PreTrainedTokenizerBase, conversation: Conversation, to_
         return render(list(map(_with_json_arguments, turns)), **conversation.options)
     except (TemplateError, TypeError) as error:
         raise InputError(
-            f"The chat template refuses the conversation {turns!r:.160} ({cause(error)}). Mend it, or give another "
+            f"The chat template rejects the conversation {turns!r:.160} ({cause(error)}). Fix it, or give another "
             "chat_template."
         ) from None
 

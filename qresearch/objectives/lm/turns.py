@@ -111,7 +111,7 @@ def turn_of(given: Any, place: str, unused: set[str]) -> Turn:
 def _is_learnt(weight: Any, place: str) -> bool:
     spelt = cell_text(weight).strip().lower().removesuffix(".0")
     if spelt not in ("0", "1", "false", "true"):
-        raise InputError(f"{place}: a turn's weight must be 0 or 1, but is {weight!r:.40}. Mend it.")
+        raise InputError(f"{place}: a turn's weight must be 0 or 1, but is {weight!r:.40}. Fix it.")
     return spelt in ("1", "true")
 
 # %% ../../../nbs/api/objectives/lm/turns.ipynb #7042efb1

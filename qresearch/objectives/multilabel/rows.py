@@ -31,7 +31,7 @@ Labels = list[str] | None  # A row's labels; `None` if it was not annotated.
 
 
 def _flag_columns(table: Table, names: list[str]) -> list[str]:
-    "Two or more, or none. A few stray cells must not hide a label: they are refused when they are read."
+    "Two or more, or none. A few stray cells must not hide a label: they are rejected when they are read."
 
     def holds_flags(name: str) -> bool:
         counts = Counter(filter(str.strip, table.spelt(name)))
@@ -54,7 +54,7 @@ def _flagged(table: Table, names: list[str], missing: str | None) -> list[Labels
             if not is_flag(cell) and cell not in marks:
                 raise InputError(
                     f"{table.place(cells.index(cell))}: {name!r} is {cell[:60]!r}, and a label's column takes 1 or 0, "
-                    "or yes or no. Mend it, or name the labels' columns with label='a,b'."
+                    "or yes or no. Fix it, or name the labels' columns with label='a,b'."
                 )
 
     def labels_in(cells: tuple[str, ...]) -> Labels:
@@ -212,7 +212,7 @@ def multilabel_task(raw: RawTask) -> Task:
     ids = {}
     for label, index in label_ids(every, classes, exact).items():
         if index is None:
-            raise InputError(f"{raw.source}: the label {label[:60]!r} is not among {listing(classes)}. Mend it.")
+            raise InputError(f"{raw.source}: the label {label[:60]!r} is not among {listing(classes)}. Fix it.")
         ids[label] = index
     notes.append(
         f"Columns: text = {listing(texts.names())}, labels = {listing(names, 8)}. A row may have any of "

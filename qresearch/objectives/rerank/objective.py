@@ -132,7 +132,8 @@ class Reranking(Objective):
         if relevant is None:
             return super().matched_to(labels, source)
         matched = copy.copy(self)
-        matched.labels, matched._relevant = [], relevant
+        matched.labels = []
+        matched._relevant = relevant
         return matched
 
     def _scores(self, logits: np.ndarray) -> np.ndarray:

@@ -62,7 +62,7 @@ def _one_passage_each(table: Table, columns: Columns) -> Table:
         texts = _texts(listed) or [""]
         own = structured(cell) or [""]
         if not isinstance(own, list) or len(own) != len(texts):
-            raise InputError(f"{table.place(row)} needs one of {label!r} for each of {passage!r}. Mend it there.")
+            raise InputError(f"{table.place(row)} needs one of {label!r} for each of {passage!r}. Fix it there.")
         rows += [row] * len(texts)
         passages += texts
         grades += own
@@ -140,7 +140,7 @@ def apart(splits: dict[str, Dataset], notes: list[str]) -> dict[str, Dataset]:
             notes.append(
                 Caveat(
                     f"{len(set(keys[shared])):,} queries of {name} are in a later split too, and their "
-                    f"{shared.sum():,} rows were left out of {name}."
+                    f"{shared.sum():,} rows were excluded from {name}."
                 )
             )
             kept[name] = splits[name].select(np.flatnonzero(~shared))
@@ -157,7 +157,7 @@ def answered(judged: dict[str, dict], split: str, notes: list[str], floor: float
         )
     if len(kept) < len(judged):
         passages = sum(len(gains) for query, gains in judged.items() if query not in kept)
-        note = f"{len(judged) - len(kept):,} queries of {split} have no relevant passage, and were left out"
+        note = f"{len(judged) - len(kept):,} queries of {split} have no relevant passage, and were excluded"
         notes.append(Caveat(f"{note} with their {passages:,} passages."))
     return kept
 

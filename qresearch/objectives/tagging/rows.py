@@ -74,7 +74,7 @@ def _accepted_spans(items: list[Any], place: str) -> list[Span]:
         span = read_span(item)
         if span is None:
             raise InputError(
-                f"{place}: {cell_text(item)[:80]} is not a span with a start, an end and one label. Mend it."
+                f"{place}: {cell_text(item)[:80]} is not a span with a start, an end and one label. Fix it."
             )
         spans.append(span)
     return spans
