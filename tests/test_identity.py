@@ -6,13 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
+import pandas as pd
 import pytest
 from conftest import ROOT
 from helpers import counting_steps, interrupted_after, spec_for
 
 import qresearch as qr
-from qresearch.config.migrate import FIRST_VALUES
+from qresearch.config.migrate import FIRST_VALUES, migrate
 from qresearch.runs import choice
+from qresearch.runs.identity import Identity, identifying
+from qresearch.runs.request import make_request
+from qresearch.runs.resolve import resolve
 
 
 @pytest.fixture
@@ -50,8 +54,7 @@ def test_a_stored_run_cannot_give_trust_in_remote_code(short):
 
 
 def test_a_call_without_out_finds_the_folder_that_an_earlier_release_named():
-    shutil.copytree(ROOT / "tests/stored/format-1-7b6c15a", ".", dirs_exist_ok=True)
-    call = json.loads(Path("expected.json").read_text())["calls"]["sweep"]
+    call = stored_call("format-1-7b6c15a", "sweep")
     folders = {replace(spec_for(**call | {"seed": seed}), runs=Path("sweep")).folder for seed in call["seed"]}
     assert folders == {file.parent for file in Path("sweep").glob("*/run.json")}
 
@@ -78,3 +81,50 @@ def test_an_experiment_tries_its_models_at_its_first_step_and_not_before(short, 
 
 def test_every_parameter_has_a_value_for_the_runs_that_were_stored_without_it():
     assert FIRST_VALUES.keys() == qr.Config().to_dict().keys()
+
+
+def stored_call(release, kind):
+    shutil.copytree(ROOT / "tests/stored" / release, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())["calls"][kind]
+
+
+FIRST_RULES = {"head_start": "random", "lazy_embeddings": False, "temperature_scaling": False}
+
+
+def test_the_first_releases_values_find_its_runs_and_its_search():
+    call = stored_call("format-1", "sweep")
+    specs = [spec_for(**call | {"seed": seed}, **FIRST_RULES) for seed in call["seed"]]
+    assert {replace(spec, runs=Path("sweep")).folder for spec in specs} == set(Path("sweep").glob("rows-*"))
+    before = qr.open_study("search").table
+    assert qr.search(**stored_call("format-1", "search"), **FIRST_RULES, out="search").table.equals(before)
+
+
+def test_a_first_release_run_is_the_same_run_where_the_later_rules_do_not_apply():
+    identity = Identity("corpus", identifying(qr.Config(lr=0.01).to_dict()), "rows", ["weights"])
+    stored = migrate(identity.hashed(), "run.json")["config"]
+    assert replace(identity, config=identifying(stored)).difference(identity) is None
+
+
+def test_a_stored_dense_run_is_found_although_its_call_named_a_pruning_method():
+    call = stored_call("format-1", "sweep") | {"seed": 0, "sparsity": 0, "pruning": "wanda"}
+    run = Path(qr.open_study("sweep").runs[0])
+    request = replace(make_request(call.pop("task"), call), earlier_run=run)
+    assert resolve(request).folder == run
+    assert resolve(request.changed(pattern="2:4")).folder != run
+    assert resolve(request.changed(quantize=("auto",))).folder != run
+
+
+def test_none_contradicts_a_stored_limit_and_is_told_of_a_stored_rate(short, caplog):
+    call = short | {"max_steps": 1, "limit": 40, "lr": 0.01, "out": "run"}
+    run = qr.run(**call)
+    assert qr.run(**call | {"lr": None}) == run and "keeps its lr=0.01" in caplog.text
+    with pytest.raises(qr.InputError, match="limit was 40, now None"):
+        qr.run(**call | {"limit": None})
+
+
+def test_a_sweep_of_rows_in_memory_starts_over_when_it_is_overwritten(short):
+    call = short | {"task": pd.read_csv(short["task"]), "max_steps": 1, "out": "sweep"}
+    qr.sweep(**call)
+    with counting_steps() as steps:
+        qr.sweep(**call, overwrite=True)
+    assert steps == [0]

@@ -97,7 +97,8 @@ ENCODING = Kind("the name of an encoding, such as utf-8, cp1252 or shift_jis", _
 
 def choice(*options: str | int) -> Kind:
     by_word = {str(option): option for option in options}
-    one_of = Annotated[Literal[*by_word], BeforeValidator(_word), AfterValidator(by_word.__getitem__)]  # type: ignore[valid-type]
+    as_word = BeforeValidator(lambda value: _word(str(value)))
+    one_of = Annotated[Literal[*by_word], as_word, AfterValidator(by_word.__getitem__)]  # type: ignore[valid-type]
     return _kind(f"one of {listing(options)}", one_of)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ..config.files import digest
-from ..config.migrate import hashed_values
+from ..config.migrate import as_first_release, hashed_values
 from ..config.parameters import DATA_PARAMETERS, PLACES
 
 # %% ../../nbs/api/runs/identity.ipynb #bb9e95b2
@@ -46,10 +46,11 @@ class Identity:
 
     def difference(self, other: Self) -> str | None:
         "How this differs from `other`, in words that finish 'the folder holds a run with ...'."
+        ours, theirs = as_first_release(self.config), as_first_release(other.config)
         changed = [
             f"{name} was {self.config.get(name)!r}, now {other.config.get(name)!r}"
-            for name in other.config | self.config
-            if self.config.get(name) != other.config.get(name)
+            for name in theirs | ours
+            if ours.get(name) != theirs.get(name)
         ]
         if changed:
             return f"another config ({'; '.join(changed[:4])})"

@@ -16,7 +16,7 @@ from ..backends.predictor import folder_of_variant
 from ..backends.quantizers import resolve_quantizers
 from ..config.errors import InputError
 from ..config.messages import say
-from ..config.parameters import BARE, DEFAULT_MODEL, PRUNING, QUANTIZING, Config, ModelParameters
+from ..config.parameters import BARE, DEFAULT_MODEL, PARAMETERS, PRUNING, QUANTIZING, Config, ModelParameters
 from ..data.splits import assign_splits, sample_rows
 from ..data.task import Task, all_texts
 from ..data.unlabelled import read_unlabelled
@@ -34,6 +34,7 @@ from .request import Request
 from .sparse_recipe import check_recipe, hurried_pruning, usual_pruning
 from .spec import DataSpec, ModelSpec, RunSpec
 from .store import StoredRun, begun_run
+from ..sparsity.masks import parse_pattern
 from ..sparsity.table import resolve_pruning
 from ..training.continuing import label_change
 from ..training.parallel import on_rank_zero
@@ -97,8 +98,18 @@ def resolve(request: Request, announce: bool = False) -> RunSpec:
         baseline=baseline,
     )
     cautions += [*hurried_pruning(config, data, model), *request.cautions, *short_classes(config, task)]
-    place = request.out or (request.earlier_run if stored else None)
-    spec = RunSpec(config, data, model, request.runs, place, (), request.trainings, (*request.values,), (*cautions,))
+    spec = RunSpec(
+        config=config,
+        data=data,
+        model=model,
+        runs=request.runs,
+        place=request.out or (request.earlier_run if stored else None),
+        trainings=request.trainings,
+        given=tuple(_given_names(request)),
+        cautions=tuple(cautions),
+    )
+    if stored and not request.out and stored.identity.difference(spec.identity()):
+        return resolve(replace(request, earlier_run=None))  # Say, a registered function was edited: it is a new run.
     if spec.starts_from_dense or spec.compares_with_dense:
         return replace(spec, needs=(_dense_baseline(spec),))
     return spec
@@ -107,33 +118,48 @@ def resolve(request: Request, announce: bool = False) -> RunSpec:
 _OTHER_WAYS_TO_SAY_SPARSITY = ("model_sparsity", "keep_parameters")
 
 
-def _decided_values(request: Request) -> dict[str, Any]:
-    "Those of the given values that resolving leaves as they are."
-    config = identifying(request.config.to_dict())
-    names = {*request.values, "trust_remote_code"} - {*_OTHER_WAYS_TO_SAY_SPARSITY}
-    if request.config.max_steps:
+def _sets_sparsity_indirectly(config: Config) -> bool:
+    return any(config[name] is not None for name in _OTHER_WAYS_TO_SAY_SPARSITY) or bool(parse_pattern(config.pattern))
+
+
+def _given_names(request: Request) -> list[str]:
+    "A value that asks for the default does not count: `lr=None` does that, and `limit=None` does not."
+    names = []
+    for name, value in request.values.items():
+        asks_for_default = value is None and (PARAMETERS[name].rule or name in _OTHER_WAYS_TO_SAY_SPARSITY)
+        if not asks_for_default and (name, value) != ("precision", "auto"):
+            names.append("sparsity" if name in _OTHER_WAYS_TO_SAY_SPARSITY else name)
+    return names
+
+
+def _contradicts(request: Request, stored: dict[str, Any]) -> bool:
+    "Values that resolving rewrites cannot be compared yet."
+    config = request.config
+    names = {*_given_names(request), "trust_remote_code"}
+    if _sets_sparsity_indirectly(config):
+        names.discard("sparsity")
+    elif not stored["sparsity"]:
+        names -= {"pruning", "pattern"}
+    if config.max_steps:
         names.discard("epochs")
-    if "auto" in request.config.quantize:
+    if "auto" in config.quantize:
         names.discard("quantize")
-    if request.config.precision == "auto":
-        names.discard("precision")
-    return {name: value for name, value in config.items() if name in names and value is not None}
+    return any(value != stored.get(name) for name, value in identifying(config.to_dict()).items() if name in names)
 
 
 def _named_run(request: Request) -> StoredRun | None:
     folder = request.out or request.earlier_run
     stored = begun_run(folder) if folder and not request.overwrite else None
-    return stored if stored and _decided_values(request).items() <= stored.identity.config.items() else None
+    return stored if stored and not _contradicts(request, stored.identity.config) else None
 
 
 def _stored_values(request: Request, stored: StoredRun) -> dict[str, Any]:
-    values = dict(stored.identity.config)
-    if any(request.config[name] is not None for name in _OTHER_WAYS_TO_SAY_SPARSITY):
-        for name in ("sparsity", *_OTHER_WAYS_TO_SAY_SPARSITY):
-            del values[name]
-    if "quantize" in request.values:
-        del values["quantize"]
-    return values
+    given = set(_given_names(request))
+    if _sets_sparsity_indirectly(request.config):
+        given |= {"sparsity", *_OTHER_WAYS_TO_SAY_SPARSITY}
+    if request.config.max_steps:
+        given.discard("epochs")
+    return {name: value for name, value in stored.identity.config.items() if name not in given}
 
 # %% ../../nbs/api/runs/resolve.ipynb #f7d4dab7
 def _data(config: Config, task: Task) -> DataSpec:

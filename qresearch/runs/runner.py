@@ -103,9 +103,12 @@ class Runner:
             say(line)
         for caution in self.spec.cautions:
             say(caution, warning=True)
-        stored = None if self.overwrite else on_rank_zero(lambda: begun_run(self.folder))
-        left_out = [name for name in stored.given if name not in self.spec.given] if stored and self.spec.place else []
-        taken = [f"{name}={self.identity.config[name]!r}" for name in left_out if name in self.identity.config]
+        stored = on_rank_zero(lambda: begun_run(self.folder))
+        if not stored or not self.spec.place or self.overwrite:
+            return
+        left_out = [name for name in stored.given if name not in self.spec.given]
+        values = self.identity.config
+        taken = [f"{name}={values[name]!r}" for name in left_out if values.get(name) is not None]
         if taken:
             say(f"The run in {self.folder} keeps its {', '.join(taken)}. overwrite=True starts over.", warning=True)
 
@@ -129,7 +132,8 @@ class Runner:
         dense = None if self.done else self._dense_baseline()
         with self._working():
             if not self.done:
-                self.variants, self.done = train(self.spec, dense, self._training_events()), 1
+                self.variants = train(self.spec, dense, self._training_events())
+                self.done = 1
             for later in STAGES[self.done : count]:
                 self.variants = on_rank_zero(partial(later, self.spec, self.variants))
                 self.done += 1
@@ -169,7 +173,8 @@ class Runner:
             sequences = len(need.model.examples(need.data.splits.train, training=True).tokens)
             layers = len(blocks(need.model.source.skeleton()))
             forecast = _forecast(times_dense(need.train, recipe_student(self.spec), sequences, layers))
-            folder, self._has_forecast = Runner(need, (forecast,)).finish().path, True
+            folder = Runner(need, (forecast,)).finish().path
+            self._has_forecast = True
         elif folder is None:
             say("Training the dense baseline first; give baseline=False to skip it")
             folder = Runner(need).finish().path
@@ -184,7 +189,8 @@ class Runner:
     @contextmanager
     def _working(self) -> Iterator[None]:
         "The trackers stay open from one stage to the next."
-        choice, config = self.spec.model.choice, self.spec.config.to_dict()
+        choice = self.spec.model.choice
+        config = self.spec.config.to_dict()
         run = StoredRun(self.identity, list(self.spec.given), asdict(choice) if choice else None)
         with restoring_process(), quiet(), advice_on_memory(self.spec.train), ExitStack() as stack:
             on_rank_zero(lambda: stack.enter_context(claimed(self.folder, run, self.overwrite)))

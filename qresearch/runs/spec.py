@@ -43,7 +43,7 @@ from ..objectives.parts.rows import Examples
 from ..objectives.table import OBJECTIVES
 from .choice import Choice
 from .identity import Identity, identifying
-from .store import default_folder
+from .store import folder_for
 from ..sparsity.calibration import Calibration
 from ..sparsity.table import PRUNINGS, follows_recipe, prunes_in_training
 from ..training.continuing import LabelChange
@@ -182,10 +182,7 @@ class RunSpec:
 
     @cached_property
     def folder(self) -> Path:
-        if self.place:
-            return self.place
-        identity = self.identity()
-        return default_folder(self.runs, identity.task, self.config, identity.config, identity.code)
+        return self.place or folder_for(self.identity(), self.runs, self.config)
 
     @property
     def checkpoints(self) -> Path:

@@ -29,8 +29,12 @@ def _holds_usual_runs(folder: Path) -> bool:
 
 
 def _was_placed_by_user(run: Path) -> bool:
-    result = read_stored(run / "result.json")
-    return bool(result and result["config"]["out"])
+    "A run on rows in memory keeps them in its folder, and names that as its `out` in any case."
+    config = read_stored(run / "result.json").get("config")
+    if not config or not config["out"]:
+        return False
+    keeps_its_rows = Path(config["task"]).is_relative_to(config["out"])
+    return not keeps_its_rows or "out" in read_stored(run / "run.json")["given"]
 
 
 def _own_runs(folder: Path) -> list[Path]:

@@ -139,7 +139,9 @@ def search(task: Any = None, *, space: Any = None, name: str | None = None, **pa
     out = out_folder(given.pop("out", None))
     check_backend(where["backend"])
     stored_values = read_stored(out / STUDY).get("shared", {}) if out and not overwrite else {}
-    shared_values = {name: value for name, value in stored_values.items() if name not in given}
+    shared_values = {
+        name: value for name, value in stored_values.items() if parse_value(name, given.get(name, value)) == value
+    }
     given = {"evaluations": 4} | shared_values | given
     request = make_request(task, given).without("out")
     spec = spec_for(request)

@@ -223,7 +223,7 @@ def _places(runs: list[Run], tasks: list[str]) -> list[dict[str, Any]]:
         for name, value in config.items():
             seen[name, task].add(json.dumps(value))
     axes = dict.fromkeys(name for (name, _), values in seen.items() if len(values) > 1 and name not in _NO_AXES)
-    places = [{name: config[name] for name in axes} for config in configs]
+    places = [{name: config.get(name) for name in axes} for config in configs]
     keys = [json.dumps([task, place]) for task, place in zip(tasks, places, strict=True)]
     if len(set(keys)) < len(keys):
         return [place | {"run": str(shown(run.path))} for place, run in zip(places, runs, strict=True)]

@@ -244,8 +244,9 @@ def _search(setup: _Setup, baseline: Run) -> Schedule:
     spent = baseline_seconds + round(setup.seconds, -1)  # Coarsely, so that a resumed search decides alike.
     clock = Clock(spent, baseline_seconds + search_seconds, setup.calibration_rows)
 
-    is_classifier = spec.data.task.objective == "classification"
-    needs_agreement = is_classifier and setup.budget.metric.higher_is_better and not setup.labelled_by_model
+    objective = spec.model.objective
+    picks_one_class = isinstance(objective, Supervised) and objective.labels and not objective.problem_type
+    needs_agreement = picks_one_class and setup.budget.metric.higher_is_better and not setup.labelled_by_model
     trials = Trials(
         folder=setup.folder,
         spec=spec,
