@@ -243,7 +243,7 @@ def test_what_cannot_be_quantized_is_refused_before_training(quick, toys, dense)
             qr.run(**quick | parameters)
     assert not Path("runs").exists()
     scored = qr.run(only_test, model=dense.path, method="none", sparsity_curve=[])
-    assert "those of 12 one for each token" in scored.report().save().read_text()
+    assert "those of 12 a scale per token" in scored.report().save().read_text()
 
 
 def test_onnx_runtime_starts_without_telemetry(tmp_path):

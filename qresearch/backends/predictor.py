@@ -391,6 +391,9 @@ def load(
     else `adapter`. `device` is `auto`, `cpu`, `cuda`, `cuda:1` or `mps`."""
     folder = folder_of_variant(path, variant)
     if device not in ("auto", "cpu") and is_for_runtime(folder):
+        from qresearch.models.hardware import detect_hardware
+
+        detect_hardware(device)  # A device that does not exist is the first mistake.
         raise InputError(f"{folder} is for a runtime other than torch, and those run on the CPU. Leave device out.")
     with naming_files(folder):
         return Predictor(folder, device=device, trust_remote_code=trust_remote_code)
