@@ -36,7 +36,7 @@ from qresearch.runs.spec import RunSpec
 from qresearch.studies.settings import analysis_folder, split_settings, write_analysis
 from reports.tools.benchmark_page import benchmark_report
 from reports.tools.common import repeating_call
-from reports.tools.contender import CHAT_WORK, CONTENDERS, DENSE_WORK, INT8_WORK, prepare_files
+from reports.tools.contender import CHAT_WORK, CONTENDERS, DENSE_WORK, INT8_WORK, NATIVE, prepare_files
 from reports.tools.graphs import race_graphs
 from reports.tools.peers import stock_score
 from reports.tools.runtimes import RUNTIMES
@@ -167,7 +167,8 @@ def _prepare_races(spec: RunSpec, folder: Path, settings: dict[str, Any]) -> dic
     works += DENSE_WORK
     if runtimes:
         works += INT8_WORK
-    return {work: [name for name in CONTENDERS[work] if name in runtimes or name not in RUNTIMES] for work in works}
+    absent = {*RUNTIMES, NATIVE} - set(runtimes)
+    return {work: [name for name in CONTENDERS[work] if name not in absent] for work in works}
 
 
 def _races(spec: RunSpec, settings: dict[str, Any]) -> list[dict[str, Any]]:

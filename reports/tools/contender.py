@@ -19,6 +19,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from qresearch.backends.native.backend import FAMILIES
 from qresearch.backends.predictor import Predictor
 from qresearch.config.messages import quiet
 from qresearch.data.splits import sample_rows
@@ -167,7 +168,11 @@ def prepare_files(spec: RunSpec, folder: Path, with_int8: bool) -> list[str]:
     for variant in ("int8", "int4"):
         make_quantized(spec, spec.model.saved(folder / "dense"), folder / variant)
     save_traced(model, spec.model.tokenizer, spec.model.objective.about["max_length"], folder)
-    return save_runtimes(model, folder, inputs_of(sample_rows(spec.data.splits.train, 300, seed=0)))
+    names = save_runtimes(model, folder, inputs_of(sample_rows(spec.data.splits.train, 300, seed=0)))
+    if model.config.model_type not in FAMILIES:
+        return names
+    make_quantized(spec, spec.model.saved(folder / "dense"), folder / "native")
+    return [*names, NATIVE]
 
 
 def _predict(file: str, singly: bool, spec: RunSpec, rounds: int, steps: int, folder: Path) -> Count:
@@ -192,7 +197,14 @@ def _predict(file: str, singly: bool, spec: RunSpec, rounds: int, steps: int, fo
     return count
 
 
-_INT8 = {"qresearch": "int8", "our int4": "int4", **{name: name for name in RUNTIMES}, "stock": "stock"}
+NATIVE = "our native"
+_INT8 = {
+    "qresearch": "int8",
+    "our int4": "int4",
+    NATIVE: "native",
+    **{name: name for name in RUNTIMES},
+    "stock": "stock",
+}
 INT8_WORK = {"int8 prediction": False, "int8 prediction of one row": True}
 DENSE_WORK = {"prediction": False, "prediction of one row": True}
 CHAT_WORK = "QLoRA for chat"

@@ -8,7 +8,7 @@ its traced graph beside that. All but ONNX Runtime need `pip install ".[peers]"`
 import io
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -185,9 +185,11 @@ def _batcher(folder: Path) -> Callable[[list], tuple[list[Batch], np.ndarray]]:
     )
 
 
-def save_runtimes(model: PreTrainedModel, folder: Path, calibration: list) -> list[str]:
-    "After `save_traced`. Returns the names of those that take `model`."
-    names = [name for name, runtime in RUNTIMES.items() if runtime.takes(model)]
+def save_runtimes(
+    model: PreTrainedModel, folder: Path, calibration: list, wanted: Iterable[str] = RUNTIMES
+) -> list[str]:
+    "After `save_traced`. Returns the names of those `wanted` that take `model`."
+    names = [name for name in wanted if RUNTIMES[name].takes(model)]
     batcher = _batcher(folder)
     batches = [batcher([row])[0][0] for row in calibration]
     for name in names:
