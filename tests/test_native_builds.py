@@ -16,13 +16,14 @@ from qresearch.backends.native.file import file_bytes
 from qresearch.backends.native.tokenizer import tokenizer_arrays
 from qresearch.models.own_tokenizer import train_bpe
 from qresearch.models.static import StaticConfig, StaticForSequenceClassification
+from qresearch.models.static_embedding import StaticEmbeddingConfig, StaticEmbeddingModel
 from qresearch.models.toys import toy_model, toy_texts, toy_tokenizer
 from qresearch.sparsity.masks import prunable
 
 SOURCES = [f"-I{SOURCE}", Path(__file__).with_name("engine_driver.c"), *sorted(SOURCE.glob("*.c"))]
 TEXTS = [*(text[:300] for text in AWKWARD), *(text.encode() for text in toy_texts(10))]
 WASI = """
-const wasi = new (require("node:wasi").WASI)({version: "preview1", returnOnExit: false});
+const wasi = new (require("node:wasi").WASI)({version: "preview1", args: ["driver"], returnOnExit: false});
 WebAssembly.instantiate(require("node:fs").readFileSync("driver"), {wasi_snapshot_preview1: wasi.wasiImport})
   .then(({instance}) => wasi.start(instance));
 """
@@ -38,6 +39,8 @@ def files(tmp_path_factory):
     sizes = {"vocab_size": 160, "embedding_size": 9, "hidden_size": 19, "initializer_range": 0.3}
     convolution = StaticForSequenceClassification(StaticConfig(num_hidden_layers=1, **sizes))
     lstm = StaticForSequenceClassification(StaticConfig(recurrent=True, type_vocab_size=2, **sizes))
+    embedder = StaticEmbeddingModel(StaticEmbeddingConfig(vocab_size=160, hidden_size=19))
+    embedder.config.sentence_pooling = {"mode": "mean", "normalize": True}
     wordpiece, bpe = tokenizer_arrays(toy_tokenizer()), tokenizer_arrays(train_bpe(toy_texts(200), 150))
     models = [
         (toy_model(), wordpiece),
@@ -45,6 +48,7 @@ def files(tmp_path_factory):
         (toy_model("embbert"), bpe),
         (convolution, bpe),
         (lstm, wordpiece),
+        (embedder, bpe),
     ]
     folder = tmp_path_factory.mktemp("models")
     for index, (model, tokenizer) in enumerate(models):

@@ -139,6 +139,9 @@ def test_a_static_embedder_opens_in_model2vecs_layout_and_in_a_folder_of_its_own
     first, second = json.loads((published / "modules.json").read_text())
     (published / "modules.json").write_text(json.dumps([first | {"path": place}, second]))
     assert_vectors(published, published)
+    native, texts = qr.quantize(published, "native"), ["", "good", "the café was bad"]
+    assert native.served.runner.has_tokenizer
+    np.testing.assert_allclose(native.encode(texts), qr.load(published).encode(texts), atol=0.02)
 
 
 def test_modules_that_would_give_other_vectors_are_refused(jobs, toys):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .model import Model
+from .model import Model, has_tokenizer
 
 # %% ../../nbs/api/serving/vectors.ipynb #1450c35b
 def prompted(texts: list[str], kind: str, about: Mapping[str, Any]) -> list[str]:
@@ -23,7 +23,10 @@ class Encoder(Model):
     "An input is a text."
 
     def encode(self, texts: list[str], kind: str = "query") -> np.ndarray:
-        sequences = self.tokenizer.sequences(prompted(texts, kind, self.about), self.about["max_length"])
+        texts, max_length = prompted(texts, kind, self.about), self.about["max_length"]
+        if texts and has_tokenizer(self.runner):
+            return self.runner.text_outputs(texts, {"max_length": max_length})
+        sequences = self.tokenizer.sequences(texts, max_length)
         vectors = np.array(self.logits(sequences.ids, sequences.types), np.float32)
         return vectors.reshape(len(texts), self.about["width"])
 

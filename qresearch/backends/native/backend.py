@@ -21,7 +21,7 @@ from ..base import Backend, Quantizer, QuantizerJob, check_agreement, stock_outp
 from .build import SOURCE, built_library, open_runner
 from .encoder import ENCODERS, LEAST_SPARSITY, encoder_arrays, encoder_obstacle
 from .file import Arrays, file_bytes, stored_arrays
-from .tiny import TINY_NETWORKS, tiny_arrays, tiny_obstacle
+from .tiny import TINY_NETWORKS, averager_arrays, averager_obstacle, tiny_arrays, tiny_obstacle
 from .tokenizer import tokenizer_arrays
 from ..networks import RunnerClassifier, runner_network
 from ..standalone import ScriptRunner, serving_for, write_script
@@ -35,6 +35,7 @@ from ...models.heads import Head, head_of
 from ...models.loading import load_model, load_tokenizer, save_description
 from ...models.source import Source
 from ...models.static import StaticConfig
+from ...models.static_embedding import StaticEmbeddingConfig
 from ...objectives.base import Objective
 from ...serving.native import LIBRARY_NAME, NATIVE_FILE, NativeRunner
 
@@ -49,6 +50,7 @@ class Family:
 
 FAMILIES = dict.fromkeys(ENCODERS, Family(encoder_arrays, encoder_obstacle))  # By `model_type`.
 FAMILIES |= dict.fromkeys(TINY_NETWORKS, Family(tiny_arrays, tiny_obstacle))
+FAMILIES[StaticEmbeddingConfig.model_type] = Family(averager_arrays, averager_obstacle)
 
 
 def _obstacle(skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> str | None:
@@ -65,7 +67,8 @@ def _check(variant: str, config: QuantizingParameters, skeleton: PreTrainedModel
 def automatic_variants(config: Config, source: Source, skeleton: PreTrainedModel, tokenizer: Any) -> list[str]:
     is_pruned_now = (config.sparsity or 0) >= LEAST_SPARSITY and config.pattern != "structured"
     is_sparse = is_pruned_now or (source.folder is not None and is_compact(source.folder))
-    if not (is_sparse or isinstance(skeleton.config, StaticConfig)) or _obstacle(skeleton, tokenizer):
+    is_static = isinstance(skeleton.config, StaticConfig | StaticEmbeddingConfig)
+    if not (is_sparse or is_static) or _obstacle(skeleton, tokenizer):
         return []
     try:
         built_library()

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Parameters', 'TINY_NETWORKS', 'LayerName', 'Network', 'static_network', 'embbert_network', 'tiny_obstacle',
-           'tiny_arrays']
+           'tiny_arrays', 'averager_obstacle', 'averager_arrays']
 
 # %% ../../../nbs/api/backends/native/tiny.ipynb #103d0259
 from collections.abc import Callable
@@ -13,11 +13,13 @@ from itertools import count
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import PreTrainedModel
 
 from .encoder import quantized, step_for
 from .file import Arrays
 from .packing import packed
+from ...models.dense import dense_layers
 from ...models.embbert import EmbBertConfig
 from ...models.heads import head_of
 from ...models.static import StaticConfig
@@ -133,3 +135,20 @@ def tiny_arrays(model: PreTrainedModel, common_ids: np.ndarray | None = None) ->
 
     add_fields(network.fields, 0)
     return arrays
+
+# %% ../../../nbs/api/backends/native/tiny.ipynb #8ebc50c8
+def averager_obstacle(skeleton: PreTrainedModel) -> str | None:
+    if not head_of(skeleton).gives_vectors or skeleton.config.sentence_pooling["mode"] != "mean":
+        return "the engine runs a static embedder only with mean pooling"
+    return "the engine runs no dense layers after a static embedder" if dense_layers(skeleton) else None
+
+
+def averager_arrays(model: PreTrainedModel, common_ids: np.ndarray | None = None) -> Arrays:
+    "`model` is left with the quantized weights."
+    table = model.requires_grad_(False).get_input_embeddings().weight
+    scales = torch.maximum(table.square().mean(1).sqrt() / _OTHER_FINENESS, table.abs().amax(1) / 127)[:, None]
+    codes = (table / scales.clamp_min(1e-30)).round()
+    table.copy_(codes * scales)
+    arrays = packed(codes.to(torch.int16).cpu().numpy(), 1.0, 0)
+    normalizes = int(model.config.sentence_pooling["normalize"])
+    return arrays | {"network": "averager", "scales": scales.cpu().numpy(), "normalizes": normalizes}

@@ -2,4 +2,4 @@
 #include "encoder.h"
 #include "tiny.h"
 
-const Network *const NETWORKS[] = {&encoder_network, &static_network, &embbert_network, NULL};
+const Network *const NETWORKS[] = {&encoder_network, &static_network, &embbert_network, &averager_network, NULL};

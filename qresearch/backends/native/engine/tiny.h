@@ -131,6 +131,52 @@ static void run_embbert(const qr_model *model, const Batch *batch, void *scratch
         embbert_logits(model->weights, ids, batch->lengths[row], 0, scratch, outputs);
 }
 
+/* A static embedder gives the mean of its tokens' vectors. Its table is large, and so stays in bytes. */
+typedef struct {
+    const int8_t *codes;
+    const float *scales;
+    int normalizes;
+} Averager;
+
+static void open_averager(qr_model *model) {
+    Averager *own = qr_allocate(model, 1, sizeof *own);
+    Codes table = qr_unpack(&model->file, 0);
+    size_t count = (size_t)table.rows * (size_t)table.columns;
+    require(&model->file, count > 0, "a matrix has the wrong shape");
+    int8_t *codes = qr_allocate(model, count, 1);
+    for (size_t i = 0; codes && i < count; i++) codes[i] = (int8_t)table.codes[i];
+    free(table.codes);
+    if (!codes) return;
+    own->codes = codes;
+    own->scales = array(&model->file, "scales", 0, F32, (uint64_t)table.rows);
+    own->normalizes = setting(&model->file, "normalizes", 0, 0, 1);
+    model->weights = own;
+    model->vocabulary = table.rows;
+    model->max_tokens = MOST_TINY_TOKENS;
+    model->thread_tokens = 8192;
+    model->outputs = table.columns;
+}
+
+static size_t no_scratch_bytes(const qr_model *model, const Batch *batch) { return (void)model, (void)batch, 0; }
+
+static void run_averager(const qr_model *model, const Batch *batch, void *scratch, float *restrict mean) {
+    const Averager *own = model->weights;
+    const Token *id = batch->ids;
+    int width = model->outputs;
+    (void)scratch;
+    for (int row = 0; row < batch->rows; row++, mean += width) {
+        fill(mean, 0, width);
+        for (const Token *end = id + batch->lengths[row]; id < end; id++) {
+            const int8_t *codes = own->codes + (size_t)*id * width;
+            float scale = own->scales[*id];
+            for (int i = 0; i < width; i++) mean[i] += scale * codes[i];
+        }
+        float factor = 1 / (own->normalizes ? square_root(dot(mean, mean, width) + 1e-24f) : (float)batch->lengths[row]);
+        for (int i = 0; i < width; i++) mean[i] *= factor;
+    }
+}
+
+static const Network averager_network = {"averager", open_averager, no_scratch_bytes, run_averager};
 static const Network static_network = {"static", open_static, static_scratch_bytes, run_static};
 static const Network embbert_network = {"embbert", open_embbert, embbert_scratch_bytes, run_embbert};
 
