@@ -5296,8 +5296,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'qresearch/studies/settings.py'),
                                             'qresearch.studies.settings.config_names': ( 'studies/settings.html#config_names',
                                                                                          'qresearch/studies/settings.py'),
-                                            'qresearch.studies.settings.one_each': ( 'studies/settings.html#one_each',
-                                                                                     'qresearch/studies/settings.py'),
                                             'qresearch.studies.settings.out_folder': ( 'studies/settings.html#out_folder',
                                                                                        'qresearch/studies/settings.py'),
                                             'qresearch.studies.settings.split_settings': ( 'studies/settings.html#split_settings',

@@ -23,7 +23,7 @@ from ..serving.damage import damage, stored_checksums
 
 # %% ../../nbs/api/config/files.ipynb #84234830
 class DiskFullError(InputError, OSError):
-    "A file could not be written for want of room."
+    "A file could not be written because the disk is full."
 
 
 @contextmanager

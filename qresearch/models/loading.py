@@ -23,8 +23,9 @@ from tokenizers import normalizers
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.errors import InputError, cause, listing
-from ..config.files import DESCRIPTION, FORMAT, atomic_write, write_json
+from ..config.files import DESCRIPTION, atomic_write, write_json
 from ..config.hub import hub_or_cache
+from ..config.migrate import FORMAT
 from ..data.labels import label_ids
 from .compact import compact_folder, expand_folder, is_compact
 from .dense import Dense, attach_dense, dense_settings, load_dense, random_dense, save_dense

@@ -110,7 +110,7 @@ def fit_model(spec: RunSpec, dense: Source | None = None, events: Events | None 
     dense = dense if spec.starts_from_dense else None
     if follows_recipe(spec.prune):
         model, config = replace(model, teachers=(dense or model.source,)), recipe_student(spec)
-    if model.source.revision == BUILT_IN:  # Its tokenizer is trained anew, and a checkpoint fits only its own.
+    if model.source.revision == BUILT_IN:  # Its tokenizer is trained again, and a checkpoint fits only its own.
         if any(checkpoints.glob("step-*")):
             say("The checkpoints here were made with another tokenizer, so training starts again.", warning=True)
         checkpoints /= f"tokens-{digest(model.tokenizer.get_vocab())}"

@@ -4,19 +4,19 @@
 
 # %% auto #0
 __all__ = ['OwnParameters', 'POOL', 'OVERWRITE', 'SEARCH_SETTINGS', 'SHRINK_SETTINGS', 'EARLIER', 'config_names', 'values_of',
-           'split_settings', 'one_each', 'out_folder', 'analysis_folder', 'write_analysis', 'call_of']
+           'split_settings', 'out_folder', 'analysis_folder', 'write_analysis', 'call_of']
 
 # %% ../../nbs/api/studies/settings.ipynb #29a6aaef
 import os
 import re
 from collections.abc import Iterable
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from ..config.errors import InputError
-from ..config.files import FORMAT, Result, digest, read_stored, shown, write_json
+from ..config.files import Result, digest, read_stored, shown, write_json
 from ..config.messages import say
+from ..config.migrate import FORMAT
 from ..config.parameters import PARAMETERS, check_names, parse_value
 from ..config.settings import find_settings
 from ..config.values import NOT_NEGATIVE, POSITIVE, SWITCH, Kind, choice, optional, whole_number
@@ -96,14 +96,6 @@ def split_settings(
     check_names(given, [*own, *others])
     settings = {name: kind.checked(name, given.get(name, default)) for name, (default, kind) in own.items()}
     return settings, {name: value for name, value in given.items() if name not in own}
-
-
-def one_each(settings: dict[str, Any], name: str, of: str) -> dict[Any, float]:
-    "The value of the setting `name` for each value of the setting `of`."
-    values, keys = settings[name], settings[of]
-    if len(values) not in (1, len(keys)):
-        raise InputError(f"{name} has {len(values)} values. Give one, or one for each of the {len(keys)} {of}.")
-    return dict(zip(keys, cycle(values), strict=False))
 
 
 def out_folder(out: Any) -> Path | None:

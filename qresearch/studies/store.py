@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..config.errors import InputError, listing
-from ..config.files import FORMAT, Result, digest, read_json, read_stored, shown, write_json
+from ..config.files import Result, digest, read_json, read_stored, shown, write_json
 from ..config.messages import say
+from ..config.migrate import FORMAT
 from ..config.process import process_count
 from ..report.page import Report
 from ..results.studies import USUAL_LOSSES

@@ -3,9 +3,11 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from qresearch.config.errors import InputError
 from qresearch.report.page import Html, Report, join, tag
 from qresearch.runs.record import Run
 from qresearch.runs.request import make_request
@@ -22,6 +24,14 @@ def repeating_call(study: Callable[..., Report], parameters: dict[str, Any]) -> 
     """The Python that repeats `study`, in the root of a clone."""
     call = call_of(study.__name__, parameters).removeprefix("qr.")
     return f"from {study.__module__} import {study.__name__}\n\n{call}"
+
+
+def one_each(settings: dict[str, Any], name: str, of: str) -> dict[Any, float]:
+    """The value of the setting `name` for each value of the setting `of`."""
+    values, keys = settings[name], settings[of]
+    if len(values) not in (1, len(keys)):
+        raise InputError(f"{name} has {len(values)} values. Give one, or one for each of the {len(keys)} {of}.")
+    return dict(zip(keys, cycle(values), strict=False))
 
 
 def median_and_range(values: Any, spell: Callable[[float], str]) -> Html:

@@ -38,11 +38,10 @@ from qresearch.studies.settings import (
     OVERWRITE,
     OwnParameters,
     analysis_folder,
-    one_each,
     split_settings,
     write_analysis,
 )
-from reports.tools.common import repeating_call, run_under
+from reports.tools.common import one_each, repeating_call, run_under
 from reports.tools.pruning_page import pruning_report
 
 _SHARE = number("above 0 and below 1", lambda value: 0 < value < 1)

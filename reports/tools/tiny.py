@@ -34,12 +34,11 @@ from qresearch.studies.settings import (
     OVERWRITE,
     OwnParameters,
     analysis_folder,
-    one_each,
     split_settings,
     write_analysis,
 )
 from qresearch.training.students import STUDENTS
-from reports.tools.common import repeating_call, run_under
+from reports.tools.common import one_each, repeating_call, run_under
 from reports.tools.tiny_page import tiny_report
 
 
