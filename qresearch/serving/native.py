@@ -85,15 +85,20 @@ class NativeRunner:
         self.library = open_library(library)
         self.content = file.read_bytes()  # The engine reads it in place.
         error = ctypes.create_string_buffer(_ERROR_BYTES)
-        self.session = self.library.qr_open(self.content, len(self.content), path.encode() if path else None, error)
-        if not self.session:
+        self._handle = self.library.qr_open(self.content, len(self.content), path.encode() if path else None, error)
+        if not self._handle:
             raise ValueError(f"Cannot open {file}: {error.value.decode()}.")
-        weakref.finalize(self, self.library.qr_close, self.session).atexit = False  # A daemon thread may still run it.
-        self.path = self.library.qr_path(self.session).decode()
-        self.width = self.library.qr_outputs(self.session)
-        self.is_per_token = bool(self.library.qr_is_per_token(self.session))
-        self.has_tokenizer = bool(self.library.qr_has_tokenizer(self.session))
-        self._thread_tokens = self.library.qr_thread_tokens(self.session)
+        weakref.finalize(self, self.library.qr_close, self._handle).atexit = False  # A daemon thread may still run it.
+        self.path = self.library.qr_path(self._handle).decode()
+        self.width = self.library.qr_outputs(self._handle)
+        self.is_per_token = bool(self.library.qr_is_per_token(self._handle))
+        self.has_tokenizer = bool(self.library.qr_has_tokenizer(self._handle))
+        self._thread_tokens = self.library.qr_thread_tokens(self._handle)
+
+    @property
+    def session(self) -> "NativeRunner":
+        "What a predictor gives as its `model`."
+        return self
 
     def __reduce__(self) -> tuple:
         return type(self), self._arguments
@@ -104,7 +109,7 @@ class NativeRunner:
         flat_types = None if types is None else _flat(types, tokens).tobytes()
         outputs = np.empty((tokens if self.is_per_token else len(ids), self.width), np.float32)
         _check(
-            self.library.qr_run(self.session, flat_ids, flat_types, lengths.tobytes(), len(ids), outputs.ctypes.data)
+            self.library.qr_run(self._handle, flat_ids, flat_types, lengths.tobytes(), len(ids), outputs.ctypes.data)
         )
         return outputs
 
@@ -136,7 +141,7 @@ class NativeRunner:
         sizes = struct.pack(f"{len(encoded)}N", *map(len, encoded))
         outputs = np.empty((len(inputs), self.width), np.float32)
         _check(
-            self.library.qr_predict(self.session, reading, b"".join(encoded), sizes, len(inputs), outputs.ctypes.data)
+            self.library.qr_predict(self._handle, reading, b"".join(encoded), sizes, len(inputs), outputs.ctypes.data)
         )
         return outputs
 
@@ -151,7 +156,7 @@ class NativeRunner:
     def token_ids(self, text: bytes) -> list[int]:
         "Without special tokens."
         ids, count = np.empty(2 * len(text), np.int32), ctypes.c_size_t()
-        _check(self.library.qr_tokenize(self.session, text, len(text), ids.ctypes.data, ctypes.byref(count)))
+        _check(self.library.qr_tokenize(self._handle, text, len(text), ids.ctypes.data, ctypes.byref(count)))
         return ids[: count.value].tolist()
 
     def tokenizer(self, folder: Path) -> "EngineTokenizer":

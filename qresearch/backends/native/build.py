@@ -36,7 +36,9 @@ def compiler() -> list[str] | None:
     for name in ("cc", "gcc", "clang"):
         if shutil.which(name):
             return [name]
-    return [sys.executable, "-m", "ziglang", "cc"] if find_spec("ziglang") else None
+    if find_spec("ziglang"):  # By default it would use all of this CPU's instructions, in every path.
+        return [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]
+    return None
 
 
 def compile_engine(out: Path) -> None:
@@ -52,7 +54,7 @@ def compile_engine(out: Path) -> None:
             reason = str(getattr(error, "stderr", None) or error).strip()[-500:]
             raise InputError(
                 f"The native engine cannot be built with {shlex.join(command)} ({reason}). "
-                f"Run {_INSTALL}, and set CC to 'python -m ziglang cc'."
+                f"Run {_INSTALL}, and set CC to 'python -m ziglang cc -mcpu=baseline'."
             ) from None
 
 # %% ../../../nbs/api/backends/native/build.ipynb #4557e7b9

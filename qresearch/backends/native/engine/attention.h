@@ -46,10 +46,12 @@ INLINE void mix_values(const Floats *weights, const Floats *factors, States valu
         const float *value = (const float *)feature(values, first);
         Floats sums[AT_ONCE] = {{0}};
         for (int k = 0; k < count; k++) {
+            const Floats *own = weights + k * vectors;
             UNROLLED for (int i = 0; i < AT_ONCE; i++)
-                sums[i] = multiply_add(weights[k * vectors + i % vectors], splat(value[i / vectors * values.stride + k]), sums[i]);
+                sums[i] = multiply_add(own[i % vectors], splat(value[i / vectors * values.stride + k]), sums[i]);
         }
-        UNROLLED for (int i = 0; i < AT_ONCE; i++) feature(mixed, first + i / vectors)[i % vectors] = sums[i] * factors[i % vectors];
+        UNROLLED for (int i = 0; i < AT_ONCE; i++)
+            feature(mixed, first + i / vectors)[i % vectors] = sums[i] * factors[i % vectors];
     }
 }
 

@@ -55,7 +55,9 @@ typedef struct {
     int matrices, norms;
 } Reader;
 
-static Matrix next_matrix(Reader *reader, int columns) { return open_matrix(reader->model, reader->matrices++, columns); }
+static Matrix next_matrix(Reader *reader, int columns) {
+    return open_matrix(reader->model, reader->matrices++, columns);
+}
 
 static Norm next_norm(Reader *reader, int width) {
     int index = reader->norms++;
@@ -88,7 +90,8 @@ static void open_words(Reader *reader, Encoder *encoder) {
     for (int tier = 0; tier < tier_count; tier++) {
         Codes table = next_table(reader, (int)width);
         for (int word = 0, row = 0; !reader->file->fault && word < tiers.rows; word++) {
-            if (tiers.codes[word] != tier || !require(reader->file, row < table.rows, "a word has no embedding")) continue;
+            if (tiers.codes[word] != tier || !require(reader->file, row < table.rows, "a word has no embedding"))
+                continue;
             for (size_t i = 0; i < width; i++) words[word * width + i] = (int8_t)table.codes[row * width + i];
             steps[word] = table.step;
             row++;
@@ -236,7 +239,8 @@ static void layer_norm(States states, int width, int tokens, Norm norm, float ep
         }
         for (int i = 0; i < width; i++) {
             float gain = norm.gain[i], shift = norm.shift[i];
-            UNROLLED for (int v = 0; v < 2; v++) feature(x, i)[v] = (feature(x, i)[v] - means[v]) * factors[v] * gain + shift;
+            UNROLLED for (int v = 0; v < 2; v++)
+                feature(x, i)[v] = (feature(x, i)[v] - means[v]) * factors[v] * gain + shift;
         }
     }
 }
@@ -274,8 +278,8 @@ INLINE void activate_each(Activation activation, States x, int width, int tokens
 }
 
 static void activate(States x, int width, int tokens, Activation activation) {
-    if (activation == GELU)
-        activate_each(GELU, x, width, tokens); /* The usual one gets a loop of its own, with its constants in registers. */
+    if (activation == GELU) /* The usual one gets a loop of its own, with its constants in registers. */
+        activate_each(GELU, x, width, tokens);
     else
         activate_each(activation, x, width, tokens);
 }
@@ -388,7 +392,8 @@ static void run_encoder(const qr_model *model, const Batch *batch, void *memory,
             const EncoderLayer *layer = encoder->layers + i * encoder->layer_count / encoder->depth;
             run_layer(encoder, layer, group, reads_one_token && i == encoder->depth - 1, &scratch);
         }
-        if (encoder->pooling == MEAN || encoder->pooling == MAXIMUM) pool(scratch.x, encoder->width, group, encoder->pooling);
+        if (encoder->pooling == MEAN || encoder->pooling == MAXIMUM)
+            pool(scratch.x, encoder->width, group, encoder->pooling);
 
         int count = model->is_per_token ? group.tokens : group.rows;
         for (int first = 0; first < count; first += TILE)

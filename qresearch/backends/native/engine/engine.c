@@ -18,7 +18,9 @@ static int cpu_has(unsigned features, unsigned registers) {
 }
 
 static int has_avx2(void) { return cpu_has(bit_AVX2, 0x06); }
-static int has_avx512(void) { return cpu_has(bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL, 0xE6); }
+static int has_avx512(void) {
+    return cpu_has(bit_AVX2 | bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL, 0xE6);
+}
 #endif
 
 static int always(void) { return 1; }
@@ -115,7 +117,8 @@ const char *qr_run(const qr_model *model, const int32_t *ids, const int32_t *typ
         batch.tokens += (size_t)lengths[row];
     }
     if (!all_below(ids, batch.tokens, model->vocabulary)) return "a token is not in the model's vocabulary";
-    if (batch.types && !all_below(types, batch.tokens, model->token_types)) return "a token's type is unknown to the model";
+    if (batch.types && !all_below(types, batch.tokens, model->token_types))
+        return "a token's type is unknown to the model";
 
     void *scratch = malloc(model->network->scratch_bytes(model, &batch) + ALIGNMENT);
     if (!scratch) return "there is not enough memory";

@@ -14,7 +14,7 @@ enum {
     BLOCK = 512,  /* The columns that are multiplied at a time, so that their inputs, 32 KB, stay in the cache. */
     DENSE_ROWS = 4 /* The rows that share each input that the dense kernel loads. */
 };
-#define DENSE_SHARE 0.6 /* With more non-zero weights than this, it is faster to multiply the zeros too. */
+#define DENSE_SHARE 0.7 /* With more non-zero weights than this, it is faster to multiply the zeros too. */
 
 /* A feature's values for all the tokens lie side by side, and the next feature's `stride` floats further on. */
 typedef struct {
@@ -24,7 +24,9 @@ typedef struct {
 
 INLINE Floats *feature(States states, int index) { return (Floats *)(states.values + (size_t)index * states.stride); }
 INLINE States from_token(States states, int token) { return (States){states.values + token, states.stride}; }
-INLINE States from_feature(States states, int index) { return (States){(float *)feature(states, index), states.stride}; }
+INLINE States from_feature(States states, int index) {
+    return (States){(float *)feature(states, index), states.stride};
+}
 
 /* Two weights of a row, and the byte offsets of their inputs. */
 typedef struct {
@@ -156,8 +158,8 @@ INLINE void quantize_inputs(Inputs *inputs, States x, const Block *block, float 
     }
     for (int column = 0; column < block->columns; column++) {
         const Floats *values = feature(x, column);
-        UNROLLED for (int s = 0; s < spans; s++)
-            inputs->codes[column][s] = to_shorts(values[2 * s] * factors[2 * s], values[2 * s + 1] * factors[2 * s + 1]);
+        UNROLLED for (int v = 0; v < 2 * spans; v += 2)
+            inputs->codes[column][v / 2] = to_shorts(values[v] * factors[v], values[v + 1] * factors[v + 1]);
     }
     UNROLLED for (int s = 0; s < spans; s++) inputs->codes[block->columns][s] = (Shorts){0};
 }

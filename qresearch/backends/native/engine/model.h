@@ -34,7 +34,7 @@ struct qr_model {
     struct Allocation *allocations;
 };
 
-/* Zeros, aligned to 64 bytes, that last until the model is closed. NULL if the file has a fault, or this gives it one. */
+/* Zeros, aligned to 64 bytes, that last until the model is closed. NULL if the file has a fault, or gets one. */
 void *qr_allocate(qr_model *model, uint64_t count, size_t item_bytes);
 
 /* Checks and opens the file's tokenizer, if it has one. */

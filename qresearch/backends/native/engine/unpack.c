@@ -50,7 +50,8 @@ static void decode(File *file, int index, Decoder *decoder, int16_t *codes, size
 }
 
 Codes qr_unpack(File *file, int index) {
-    Codes matrix = {setting(file, "rows", index, 0, MOST_ROWS), setting(file, "columns", index, 0, MOST_COLUMNS), 0, NULL};
+    Codes matrix = {setting(file, "rows", index, 0, MOST_ROWS), setting(file, "columns", index, 0, MOST_COLUMNS), 0,
+                    NULL};
     const float *step = array(file, "step", index, F32, 1);
     uint64_t count = (uint64_t)matrix.rows * (uint64_t)matrix.columns;
     if (file->fault || !require(file, count <= MOST_WEIGHTS, "a matrix is too large")) return matrix;

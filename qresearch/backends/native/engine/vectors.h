@@ -45,7 +45,9 @@ typedef __m128i Register;
 
 INLINE Floats larger(Floats a, Floats b) { return X86(max_ps)(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return X86(min_ps)(a, b); }
-INLINE Shorts to_shorts(Floats a, Floats b) { return (Shorts)X86(packs_epi32)(X86(cvtps_epi32)(a), X86(cvtps_epi32)(b)); }
+INLINE Shorts to_shorts(Floats a, Floats b) {
+    return (Shorts)X86(packs_epi32)(X86(cvtps_epi32)(a), X86(cvtps_epi32)(b));
+}
 
 INLINE void add_products(Ints sums[2], Shorts a, Shorts b, Weights weights) {
     Register both = X86(set1_epi32)(weights.both);
@@ -59,7 +61,9 @@ INLINE void add_products(Ints sums[2], Shorts a, Shorts b, Weights weights) {
 
 INLINE Floats larger(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return vminq_f32(a, b); }
-INLINE Shorts to_shorts(Floats a, Floats b) { return vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(a)), vcvtnq_s32_f32(b)); }
+INLINE Shorts to_shorts(Floats a, Floats b) {
+    return vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(a)), vcvtnq_s32_f32(b));
+}
 
 INLINE void add_products(Ints sums[2], Shorts a, Shorts b, Weights weights) {
     int16x4_t both = vreinterpret_s16_s32(vdup_n_s32(weights.both));
@@ -71,7 +75,9 @@ INLINE void add_products(Ints sums[2], Shorts a, Shorts b, Weights weights) {
 
 INLINE Floats larger(Floats a, Floats b) { return pick(a > b, a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return pick(a < b, a, b); }
-INLINE Shorts to_shorts(Floats a, Floats b) { return (Shorts)(((Bits)(a + ROUNDER) & 0xFFFF) | (Bits)(b + ROUNDER) << 16); }
+INLINE Shorts to_shorts(Floats a, Floats b) {
+    return (Shorts)(((Bits)(a + ROUNDER) & 0xFFFF) | (Bits)(b + ROUNDER) << 16);
+}
 
 /* Unsigned, so that the NaNs of a damaged model cannot cause an overflow that C leaves undefined. */
 INLINE Bits low_shorts(Shorts x) { return (Bits)((Ints)((Bits)x << 16) >> 16); }
@@ -85,7 +91,7 @@ INLINE void add_products(Ints sums[2], Shorts a, Shorts b, Weights weights) {
 
 #endif
 
-/* a * b + c. Left to itself, GCC fuses the two in some copies of a loop only, and an answer would depend on its batch. */
+/* a * b + c. GCC alone would fuse the two in only some copies of a loop, so an answer would depend on its batch. */
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(X86) && VECTOR_BYTES > 16
     return X86(fmadd_ps)(a, b, c);
