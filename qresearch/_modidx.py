@@ -4874,6 +4874,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'qresearch/serving/native.py'),
                                           'qresearch.serving.native.NativeRunner.logits': ( 'serving/native.html#nativerunner.logits',
                                                                                             'qresearch/serving/native.py'),
+                                          'qresearch.serving.native.NativeRunner.session': ( 'serving/native.html#nativerunner.session',
+                                                                                             'qresearch/serving/native.py'),
                                           'qresearch.serving.native.NativeRunner.text_outputs': ( 'serving/native.html#nativerunner.text_outputs',
                                                                                                   'qresearch/serving/native.py'),
                                           'qresearch.serving.native.NativeRunner.token_ids': ( 'serving/native.html#nativerunner.token_ids',

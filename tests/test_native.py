@@ -186,7 +186,8 @@ def automatic(quick, **more):
 
 def test_auto_adds_it_for_a_sparse_or_static_model(quick, sparse, toys):
     pruned = {"sparsity": 0.9, "pruning": "gradual"}
-    for more in (pruned, {"model": "static"}, {"model": sparse.path / "sparse", "method": "none"}):
+    by_layer = pruned | {"sparsity": [0.6, 0.8]}
+    for more in (pruned, by_layer, {"model": "static"}, {"model": sparse.path / "sparse", "method": "none"}):
         assert automatic(quick, **more) == ("int8", "native")
     for more in ({}, pruned | {"sparsity": 0.3}, pruned | {"model": toys("gpt2")}):
         assert automatic(quick, **more) == ("int8",)

@@ -65,7 +65,8 @@ def _check(variant: str, config: QuantizingParameters, skeleton: PreTrainedModel
 
 # %% ../../../nbs/api/backends/native/backend.ipynb #9c641836
 def automatic_variants(config: Config, source: Source, skeleton: PreTrainedModel, tokenizer: Any) -> list[str]:
-    is_pruned_now = (config.sparsity or 0) >= LEAST_SPARSITY and config.pattern != "structured"
+    sparsity = np.mean(config.sparsity or 0)  # It may be given for each layer.
+    is_pruned_now = sparsity >= LEAST_SPARSITY and config.pattern != "structured"
     is_sparse = is_pruned_now or (source.folder is not None and is_compact(source.folder))
     is_static = isinstance(skeleton.config, StaticConfig | StaticEmbeddingConfig)
     if not (is_sparse or is_static) or _obstacle(skeleton, tokenizer):
