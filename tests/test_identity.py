@@ -31,7 +31,7 @@ def test_a_run_that_out_names_resumes_and_returns_under_other_defaults(short):
         fresh = spec_for(**short).train
         run = qr.run(**short, out="run")
         with counting_steps() as steps:
-            assert qr.run(short["task"], out="run") == run and not steps
+            assert qr.run(short["task"], quantize="auto", out="run") == run and not steps
     config = run.result["config"]
     assert (fresh.lr, fresh.warmup, config["lr"], config["warmup"]) == (0.5, 0.3, 5e-4, 0.1)
     assert run.result["training"]["resumed_from_step"] == 10

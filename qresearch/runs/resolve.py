@@ -116,6 +116,7 @@ def resolve(request: Request, announce: bool = False) -> RunSpec:
 
 # %% ../../nbs/api/runs/resolve.ipynb #954e02e7
 _OTHER_WAYS_TO_SAY_SPARSITY = ("model_sparsity", "keep_parameters")
+_AUTOMATIC = (("precision", "auto"), ("quantize", ("auto",)))
 
 
 def _sets_sparsity_indirectly(config: Config) -> bool:
@@ -127,7 +128,7 @@ def _given_names(request: Request) -> list[str]:
     names = []
     for name, value in request.values.items():
         asks_for_default = value is None and (PARAMETERS[name].rule or name in _OTHER_WAYS_TO_SAY_SPARSITY)
-        if not asks_for_default and (name, value) != ("precision", "auto"):
+        if not asks_for_default and (name, value) not in _AUTOMATIC:
             names.append("sparsity" if name in _OTHER_WAYS_TO_SAY_SPARSITY else name)
     return names
 
