@@ -175,7 +175,9 @@ def no_compiler(monkeypatch, tmp_path):
     build.built_library.cache_clear()
 
 
-def test_without_a_compiler_the_error_gives_the_install_command(quick, no_compiler):
+def test_without_a_compiler_the_error_gives_the_install_command(quick, sparse, no_compiler):
+    with pytest.raises(InputError, match="^The native engine needs a C compiler"):
+        qr.load(sparse, "native")
     with pytest.raises(InputError, match="pip install ziglang"):
         qr.run(**quick | {"quantize": ["native"]})
 

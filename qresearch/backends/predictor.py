@@ -97,6 +97,8 @@ def naming_files(folder: Path) -> Iterator[None]:
         for file in folder.glob("*"):
             try:
                 _read(file)
+            except InputError:  # Ours says what is wrong, and that may not be the file.
+                raise
             except Exception as error:  # Each library has its own kinds.
                 raise InputError(f"{file} is damaged ({cause(error)}). {_RESTORE}") from None
         raise

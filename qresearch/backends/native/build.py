@@ -19,7 +19,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from ...config.errors import InputError
+from ...config.errors import InputError, cause
 from ...config.files import atomic_write
 from ...config.messages import say
 from ...serving.native import FLAGS, LIBRARY_NAME, NativeRunner
@@ -41,29 +41,38 @@ def compiler() -> list[str] | None:
     return None
 
 
+def _failure(command: list[str], reason: str) -> InputError:
+    return InputError(
+        f"The native engine cannot be built with {shlex.join(command)} ({reason}). "
+        f"Run {_INSTALL}, and set CC to 'python -m ziglang cc -mcpu=baseline'."
+    )
+
+
 def compile_engine(out: Path) -> None:
     command = compiler()
     if command is None:
         raise InputError(f"The native engine needs a C compiler, and there is none. Run {_INSTALL}.")
     say("Compiling the native engine, once")
     with atomic_write(out) as draft:
+        arguments = [*command, *FLAGS, "-o", str(draft), *map(str, sorted(SOURCE.glob("*.c")))]
         try:
-            sources = sorted(SOURCE.glob("*.c"))
-            subprocess.run([*command, *FLAGS, "-o", draft, *sources], check=True, capture_output=True, text=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            reason = str(getattr(error, "stderr", None) or error).strip()[-500:]
-            raise InputError(
-                f"The native engine cannot be built with {shlex.join(command)} ({reason}). "
-                f"Run {_INSTALL}, and set CC to 'python -m ziglang cc -mcpu=baseline'."
-            ) from None
+            done = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
+        except OSError as error:
+            raise _failure(command, str(error)) from None
+        if done.returncode:
+            raise _failure(command, done.stderr.strip()[-500:] or f"exit status {done.returncode}")
 
 # %% ../../../nbs/api/backends/native/build.ipynb #4557e7b9
 @cache
 def built_library() -> Path:
     source = b"".join(file.read_bytes() for file in sorted(SOURCE.glob("*.[ch]")))
     library = user_cache_path("qresearch") / "engine" / hashlib.sha256(source).hexdigest()[:16] / LIBRARY_NAME
-    if not library.is_file():
-        compile_engine(library)
+    try:
+        if not library.is_file():
+            compile_engine(library)
+    except OSError as error:
+        advice = "Make that folder writable, or on Linux set XDG_CACHE_HOME to one that is."
+        raise InputError(f"Cannot keep the native engine in {library.parent} ({cause(error)}). {advice}") from None
     return library
 
 
