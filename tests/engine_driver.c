@@ -1,5 +1,5 @@
-/* Runs the engine as a program, for the builds that Python cannot load. Its input is a model's file and then texts, each
-   as "size:bytes". It prints each text's outputs. Given a number of rounds and a seed, it damages both instead. */
+/* Runs the engine as a program, for the builds that Python cannot load. Its input is a model's file and then texts,
+   each as "size:bytes". It prints each text's outputs. Given a number of rounds and a seed, it damages both instead. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,7 +26,8 @@ static uint32_t below(size_t limit) {
 }
 
 static uint32_t telling_number(uint32_t old) {
-    uint32_t numbers[] = {0, 1, old + 1, old - 1, old * 2, old / 2, old ^ 1u << below(32), below(300), 0xFFFF, 0x7FFFFFFF, ~0u};
+    uint32_t flipped = old ^ 1u << below(32);
+    uint32_t numbers[] = {0, 1, old + 1, old - 1, old * 2, old / 2, flipped, below(300), 0xFFFF, 0x7FFFFFFF, ~0u};
     return numbers[below(sizeof numbers / sizeof *numbers)];
 }
 

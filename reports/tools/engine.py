@@ -43,7 +43,7 @@ class Contender:
 
 
 def _openvino(run: Run, spec: RunSpec, folder: Path) -> Contender:
-    source = qr.load(run, run.record.main_variant)
+    source = qr.load(run, run.record.main)
     save_traced(source.model, source.tokenizer, source.about["max_length"], folder)
     save_runtimes(source.model, folder, inputs_of(sample_rows(spec.data.splits.train, 300, seed=0)), [OPENVINO])
     many, one = (open_runtime(OPENVINO, folder, 1, singly) for singly in (False, True))
@@ -67,7 +67,7 @@ def contenders(runs: list[Run], spec: RunSpec, scratch: str) -> dict[str, Conten
             if variant in run.record.variants:
                 predict = qr.load(run, variant).predict
                 entered[f"{run.path.name}, `{variant}`"] = Contender(predict, predict)
-        model = qr.load(run, run.record.main_variant).model
+        model = qr.load(run, run.record.main).model
         if model.config.model_type == "bert" and RUNTIMES[OPENVINO].takes(model):
             entered[f"{run.path.name}, {OPENVINO}"] = _openvino(run, spec, Path(tempfile.mkdtemp(dir=scratch)))
     for name in filter(find_spec, ("fasttext", "model2vec")):

@@ -81,7 +81,7 @@ def _points_to_ask() -> list[int]:
 
 
 @cache
-def _readings(**settings: bool | None) -> dict[int, str]:
+def _readings(**settings: Any) -> dict[int, str]:
     normalizer, splitter = normalizers.BertNormalizer(**settings), pre_tokenizers.BertPreTokenizer()
     readings = {}
     for point in _points_to_ask():
@@ -171,13 +171,15 @@ def _bpe_arrays(model: dict[str, Any], normalizer: dict[str, Any]) -> Tables:
     merges = {(ids[left], ids[right]): rank for (left, right), rank in zip(model["merges"], ranks, strict=True)}
     rows = np.array([(*pair, rank) for pair, rank in sorted(merges.items())], np.uint16).reshape(-1, 3)
     counts = np.bincount(rows[:, 0])
-    arrays = _character_arrays(normalizer, ids, ids[model["unk_token"]]) | {
+    arrays: Tables = _character_arrays(normalizer, ids, ids[model["unk_token"]]) | {
         "merge_starts": np.array([0, *counts.cumsum()], np.uint16),
         "merges": rows[:, 1:].ravel(),
         "left_tokens": len(counts),
         "word_start": ids["▁"],
     }
-    return arrays if is_in_order else arrays | {"merged": np.array(merged, np.uint16)}
+    if not is_in_order:
+        arrays["merged"] = np.array(merged, np.uint16)
+    return arrays
 
 
 def tokenizer_tables(tokenizer: PreTrainedTokenizerBase) -> Tables:

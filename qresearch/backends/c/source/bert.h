@@ -56,7 +56,8 @@ static inline void run_bert_block(const Bert *model, const BertBlock *block, int
     }
 }
 
-static inline void bert_logits(const Bert *model, const Token *ids, int count, int second, float *scratch, float *logits) {
+static inline void bert_logits(const Bert *model, const Token *ids, int count, int second, float *scratch,
+                               float *logits) {
     int width = model->width;
     for (int token = 0; token < count; token++) {
         float *state = scratch + (long)token * width;

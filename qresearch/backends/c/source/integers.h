@@ -1,5 +1,5 @@
 /* The kernels of a model.c. They read the integer weights where they lie, and take one token at a time. A product
-   quantizes its inputs as the ONNX graph does, and multiplies integers; everything between the products is in floats. */
+   quantizes its inputs as the ONNX graph does, and multiplies integers. All else is in floats. */
 #include "floats.h"
 
 typedef uint16_t Token;
@@ -68,7 +68,8 @@ static inline int code_at(const Linear *layer, long at) {
 /* Those of 4-bit weights are floats of 16 bits. */
 static inline float scale_at(const Linear *layer, long row, int column) {
     if (layer->bits == 8) return ((const float *)layer->scales)[row];
-    uint32_t half = ((const uint16_t *)layer->scales)[row * ((layer->inputs - 1) / layer->group + 1) + column / layer->group];
+    uint32_t half =
+        ((const uint16_t *)layer->scales)[row * ((layer->inputs - 1) / layer->group + 1) + column / layer->group];
     if (half & 0x7C00) return from_bits((half & 0x8000) << 16 | ((half & 0x7FFF) + (112L << 10)) << 13);
     return (float)(half & 0x3FF) / (half & 0x8000 ? -16777216.0f : 16777216.0f);
 }
@@ -100,7 +101,8 @@ static inline float quantize(const Linear *layer, const float *x, int count) {
             reach = larger(reach, layer->least > 0 ? smoothed(layer, x, i) : magnitude(smoothed(layer, x, i)));
         step = larger(reach / (float)(255 - layer->zero), larger(layer->least, 1e-12f));
     }
-    for (int i = 0; i < count; i++) quantized[i] = (int16_t)nearest(smoothed(layer, x, i) / step, -layer->zero, 255 - layer->zero);
+    for (int i = 0; i < count; i++)
+        quantized[i] = (int16_t)nearest(smoothed(layer, x, i) / step, -layer->zero, 255 - layer->zero);
     return step;
 }
 
@@ -139,6 +141,8 @@ static inline void attend(const float *query, const float *keys, const float *va
 }
 
 /* One head, whose keys and values are the `states`. */
-static inline void attend_to(const float *queries, int size, const float *states, int count, int width, float *scratch, float *mixed) {
-    for (int i = 0; i < size; i++) attend(queries + i * width, states, states, count, width, width, scratch, mixed + i * width);
+static inline void attend_to(const float *queries, int size, const float *states, int count, int width, float *scratch,
+                             float *mixed) {
+    for (int i = 0; i < size; i++)
+        attend(queries + i * width, states, states, count, width, width, scratch, mixed + i * width);
 }

@@ -34,7 +34,8 @@ static int read_window(Row *row, size_t window, int *second) {
     for (const Slot *slot = layout; slot < layout + SLOTS; slot++) {
         if (slot->id == TEXT_SLOT) {
             const Part *part = row->parts + side;
-            if (part->size) read_tokens(row->texts + side, window_ids + count, window_start(part, window, row->windows), part->size);
+            size_t start = window_start(part, window, row->windows);
+            if (part->size) read_tokens(row->texts + side, window_ids + count, start, part->size);
             count += (int)part->size;
             side++;
         } else {
@@ -54,7 +55,7 @@ int model_predict(const char *text, size_t length, float scores[MODEL_OUTPUTS]) 
     const char *pair = NULL;
     size_t pair_length = 0;
 #endif
-    Row row = {{{(const uint8_t *)text, length, 0, 0}, {(const uint8_t *)pair, pair_length, 0, 0}}, {{0, 0}, {0, 0}}, 0};
+    Row row = {.texts = {{(const uint8_t *)text, length, 0, 0}, {(const uint8_t *)pair, pair_length, 0, 0}}};
     plan_row(&row);
     for (size_t window = 0; window < row.windows; window++) {
         float logits[MODEL_OUTPUTS];

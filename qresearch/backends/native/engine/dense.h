@@ -30,7 +30,9 @@ typedef struct {
 INLINE void multiply_tile(const Product *p, int first_row, int column, const int rows, const int vectors) {
     Floats sums[12];
     const float *x = p->x + first_row * p->x_row, *w = p->w + column;
-    UNROLLED for (int i = 0; i < rows * vectors; i++) sums[i] = p->bias ? ((const Floats *)(p->bias + column))[i % vectors] : splat(0);
+    UNROLLED for (int i = 0; i < rows * vectors; i++) {
+        sums[i] = p->bias ? ((const Floats *)(p->bias + column))[i % vectors] : splat(0);
+    }
     for (int k = 0; k < p->inner; k++, x += p->x_inner, w += p->w_stride) {
         UNROLLED for (int row = 0; row < rows; row++) {
             Floats input = splat(x[row * p->x_row]);
@@ -52,7 +54,7 @@ static void multiply_rows(const Product *p, int rows) {
     for (; rows == 1 && column + 3 * PANEL < p->columns; column += 4 * PANEL) multiply_tile(p, 0, column, 1, 8);
     for (; column < p->columns; column += PANEL) {
         for (int row = 0; row < rows;) {
-            int left = rows - row, size = left <= 6 ? left : left < 12 ? (left + 1) / 2 : left < 15 ? 5 : 6;
+            int left = rows - row, tiles = (left + 5) / 6, size = (left + tiles - 1) / tiles; /* Even, up to 6. */
             switch (size) {
             case 1: multiply_tile(p, row, column, 1, 2); break;
             case 2: multiply_tile(p, row, column, 2, 2); break;
@@ -68,8 +70,9 @@ static void multiply_rows(const Product *p, int rows) {
 
 /* For `count` inputs that lie `stride` apart. Their outputs lie end to end. */
 static void apply(const Linear *layer, const float *x, int stride, int count, float *y) {
-    Product product = {x, layer->weights, layer->bias, y, (size_t)stride, 1, (size_t)layer->stride, (size_t)layer->outputs,
-                       layer->inputs, layer->outputs};
+    Product product = {.x = x, .w = layer->weights, .bias = layer->bias, .y = y,
+                       .x_row = (size_t)stride, .x_inner = 1, .w_stride = (size_t)layer->stride,
+                       .y_stride = (size_t)layer->outputs, .inner = layer->inputs, .columns = layer->outputs};
     multiply_rows(&product, count);
 }
 
@@ -77,7 +80,8 @@ INLINE void add_row(float *sum, const Linear *table, int row) {
     add_scaled(sum, table->weights + (size_t)row * table->inputs, 1, table->inputs);
 }
 
-INLINE void add_repeated(float *restrict sums, const float *restrict weights, const float *restrict x, int width, int times) {
+INLINE void add_repeated(float *restrict sums, const float *restrict weights, const float *restrict x, int width,
+                         int times) {
     for (int i = 0; i < width; i++)
         for (int time = 0; time < times; time++) sums[i * times + time] += weights[i * times + time] * x[i];
 }
@@ -104,7 +108,8 @@ INLINE void gate(float *x, int count, const int by_itself) {
     int i = 0;
     for (; i + LANES <= count; i += LANES) {
         Floats *own = (Floats *)(x + i);
-        *own = pick((Ints){0} - by_itself, *own, splat(1)) * sigmoid(*own);
+        if (by_itself) *own *= sigmoid(*own);
+        else *own = sigmoid(*own);
     }
     for (; i < count; i++) x[i] = (by_itself ? x[i] : 1) * sigmoid(splat(x[i]))[0];
 }
@@ -116,7 +121,8 @@ static void silus(float *x, int count) { gate(x, count, 1); }
 
 /* One head, whose keys and values are the `states`, for a tile of queries. The queries lie along the lanes, so the
    softmax never looks across one. `scratch` must follow the states, since their last panel may reach into it. */
-static void attend_to(const float *queries, int size, const float *states, int count, int width, float *scratch, float *mixed) {
+static void attend_to(const float *queries, int size, const float *states, int count, int width, float *scratch,
+                      float *mixed) {
     enum { VECTORS = TILE_TOKENS / LANES };
     float *turned = scratch, *scores = turned + width * TILE_TOKENS, factor = 1.44269504f / square_root((float)width);
     fill(turned, 0, width * TILE_TOKENS);

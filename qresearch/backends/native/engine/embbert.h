@@ -31,8 +31,8 @@ typedef struct {
 static inline int tile_size(int first, int count) { return count - first < TILE_TOKENS ? count - first : TILE_TOKENS; }
 
 /* Of the tokens `first` to `first + count`. The second segment starts at the first separator. */
-static inline void widen(const EmbBert *model, const Token *ids, int first, int count, int separator_at, EmbBertTile tile,
-                         float *states) {
+static inline void widen(const EmbBert *model, const Token *ids, int first, int count, int separator_at,
+                         EmbBertTile tile, float *states) {
     int narrow = model->narrow;
     fill(tile.narrow, 0, count * narrow);
     for (int i = 0; i < count; i++) add_row(tile.narrow + i * narrow, &model->tokens, ids[first + i]);
@@ -41,7 +41,8 @@ static inline void widen(const EmbBert *model, const Token *ids, int first, int 
     for (int i = 0; i < count; i++) add_row(tile.narrow + i * narrow, &model->positions, first + i);
     apply(&model->widen_positions, tile.narrow, narrow, count, tile.other);
     add_scaled(states, tile.other, 1, count * model->width);
-    for (int i = 0; i < count; i++) add_row(states + i * model->width, &model->segments, first + i < separator_at ? 1 : 2);
+    for (int i = 0; i < count; i++)
+        add_row(states + i * model->width, &model->segments, first + i < separator_at ? 1 : 2);
 }
 
 /* Of a token and those before it. Token t's state is row t % rows of `states`. */
@@ -52,7 +53,8 @@ static inline void convolve(const Linear *taps, const float *states, int rows, i
 }
 
 /* The root mean square of each dimension, over the tokens, into tile.channels. */
-static inline void pool_squares(const EmbBert *model, const Token *ids, int count, int separator_at, EmbBertTile tile, float *last) {
+static inline void pool_squares(const EmbBert *model, const Token *ids, int count, int separator_at, EmbBertTile tile,
+                                float *last) {
     int width = model->width;
     fill(tile.channels, 0, width);
     for (int token = 0; token < count; token++) {
@@ -70,7 +72,8 @@ static inline void pool_squares(const EmbBert *model, const Token *ids, int coun
 }
 
 /* Replaces the first `wanted` of the `count` states. */
-static inline void run_embbert_block(const EmbBertBlock *block, int width, int count, int wanted, EmbBertTile tile, float *states) {
+static inline void run_embbert_block(const EmbBertBlock *block, int width, int count, int wanted, EmbBertTile tile,
+                                     float *states) {
     float *normed = states + (size_t)count * width, *scores = normed + (size_t)count * width;
     int channels = block->taps.outputs;
     for (size_t at = 0; at < (size_t)count * width; at += width) {
@@ -83,7 +86,8 @@ static inline void run_embbert_block(const EmbBertBlock *block, int width, int c
         apply(&block->query, normed + (size_t)first * width, width, size, tile.one);
         attend_to(tile.one, size, normed, count, width, scores, tile.other);
         apply(&block->attention_output, tile.other, width, size, own);
-        for (int i = 0; i < size; i++) convolve(&block->taps, normed, count, width, first + i, tile.channels + i * channels);
+        for (int i = 0; i < size; i++)
+            convolve(&block->taps, normed, count, width, first + i, tile.channels + i * channels);
         silus(tile.channels, size * channels);
         apply(&block->convolution_output, tile.channels, channels, size, tile.one);
         for (int i = 0; i < size * width; i++) own[i] = block->attended * own[i] - block->local * tile.one[i];
@@ -91,7 +95,8 @@ static inline void run_embbert_block(const EmbBertBlock *block, int width, int c
 }
 
 /* It finds the `second` text by itself, from the separator. */
-static inline void embbert_logits(const EmbBert *model, const Token *ids, int count, int second, float *scratch, float *logits) {
+static inline void embbert_logits(const EmbBert *model, const Token *ids, int count, int second, float *scratch,
+                                  float *logits) {
     int width = model->width, separator_at = 0;
     EmbBertTile tile;
     tile.narrow = scratch;

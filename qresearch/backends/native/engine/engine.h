@@ -34,16 +34,16 @@ int qr_has_tokenizer(const qr_model *model);
 #define QR_MOST_TOKENS(size) (2 * (size))
 const char *qr_tokenize(const qr_model *model, const char *text, size_t size, int32_t *ids, size_t *count);
 
-/* These are in qresearch.json. A row of over `max_length` tokens is read in windows of `window`, or truncated if that is
-   0. Each output takes the mean of its windows, or else their highest. */
+/* These are in qresearch.json. A row of over `max_length` tokens is read in windows of `window`, or truncated if that
+   is 0. Each output takes the mean of its windows, or else their highest. */
 typedef struct {
     size_t max_length, window;
     int takes_mean, paired;
 } qr_reading;
 
 /* From texts, which lie end to end, to each row's outputs. A row is one text, or two if it is paired. */
-const char *qr_predict(const qr_model *model, const qr_reading *reading, const char *texts, const size_t *sizes, int rows,
-                       float *outputs);
+const char *qr_predict(const qr_model *model, const qr_reading *reading, const char *texts, const size_t *sizes,
+                       int rows, float *outputs);
 
 #ifdef __cplusplus
 }

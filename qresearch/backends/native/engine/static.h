@@ -14,9 +14,10 @@ typedef struct {
 #define STATIC_FEATURES(narrow, wide, paired) ((paired) ? 6 * (narrow) + 2 * (wide) : (narrow) + (wide))
 
 /* Its scratch memory: the features, what the context or the comparison needs, and a pair's mark for each token. */
-#define STATIC_FLOATS(narrow, hidden, wide, recurrent, paired, tokens)                                                \
-    (STATIC_FEATURES(narrow, wide, paired) + STATIC_WORK(narrow, hidden, wide, recurrent) + ((paired) ? (tokens) / 4 + 1 : 0))
-#define STATIC_WORK(narrow, hidden, wide, recurrent)                                                                  \
+#define STATIC_FLOATS(narrow, hidden, wide, recurrent, paired, tokens)                      \
+    (STATIC_FEATURES(narrow, wide, paired) + STATIC_WORK(narrow, hidden, wide, recurrent) + \
+     ((paired) ? (tokens) / 4 + 1 : 0))
+#define STATIC_WORK(narrow, hidden, wide, recurrent) \
     ((recurrent) ? (narrow) + 6 * (hidden) : (wide) ? (TILE_TOKENS + 2) * (narrow) + TILE_TOKENS * (wide) : (hidden))
 
 /* The second text of a pair starts at `second`. `shared` says of each token whether the other text has it too. */
@@ -41,7 +42,8 @@ static inline void read_neighbours(const Static *model, const StaticRow *row, fl
         for (int token = first ? first - 1 : 0; token <= first + count && token < row->count; token++)
             add_vector(vectors + (token - first + 1) * narrow, model, row, token);
         apply(&model->mix, vectors, narrow, count, channels);
-        for (int i = 0; i < count; i++) keep_highest(highest + (first + i >= row->second ? wide : 0), channels + i * wide, wide);
+        for (int i = 0; i < count; i++)
+            keep_highest(highest + (first + i >= row->second ? wide : 0), channels + i * wide, wide);
     }
 }
 
@@ -71,7 +73,8 @@ static inline void read_in_turn(const Static *model, const StaticRow *row, int b
 /* Keeps each channel's highest value in each text. `highest` starts as zeros, which does the work of a ReLU. */
 static inline void read_context(const Static *model, const StaticRow *row, float *work, float *highest) {
     if (model->recurrent) {
-        for (int backwards = 0; backwards < 2; backwards++) read_in_turn(model, row, backwards, work, highest + backwards * model->hidden);
+        for (int backwards = 0; backwards < 2; backwards++)
+            read_in_turn(model, row, backwards, work, highest + backwards * model->hidden);
     } else if (model->wide) {
         read_neighbours(model, row, work, highest);
     }
@@ -99,7 +102,8 @@ static inline void sum_pair(const Static *model, const StaticRow *row, float *fe
         for (int i = 0; i < narrow; i++) features[part * narrow + i] *= factors[part / 4];
 }
 
-static inline void static_logits(const Static *model, const Token *ids, int count, int second, float *scratch, float *logits) {
+static inline void static_logits(const Static *model, const Token *ids, int count, int second, float *scratch,
+                                 float *logits) {
     int narrow = model->narrow, width = STATIC_FEATURES(narrow, model->wide, model->paired);
     float *features = scratch, *work = features + width;
     uint8_t *shared = (uint8_t *)(work + STATIC_WORK(narrow, model->hidden, model->wide, model->recurrent));

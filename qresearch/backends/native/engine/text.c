@@ -32,7 +32,8 @@ static void open_characters(File *file, Tokenizer *tokenizer) {
     tokenizer->special_starts = array(file, "tok_special_starts", 0, U8, 256 / 8);
     if (file->fault) return;
     int holds = rows >= ASCII && tokenizer->plane_rows[PLANES] == rows;
-    for (int plane = 0; plane < PLANES; plane++) holds &= tokenizer->plane_rows[plane] < tokenizer->plane_rows[plane + 1];
+    for (int plane = 0; plane < PLANES; plane++)
+        holds &= tokenizer->plane_rows[plane] < tokenizer->plane_rows[plane + 1];
     while (at < bytes && tokenizer->specials[at]) at += ENTRY_BYTES + tokenizer->specials[at];
     require(file, holds && at < bytes, "its tokenizer's characters are damaged");
 }
@@ -134,14 +135,16 @@ static void add_token(Sequences *all, Token id, int type) {
 }
 
 /* Returns whether there was memory for it. */
-static int add_sequences(const qr_model *model, const qr_reading *reading, const char *bytes, const size_t *sizes, Sequences *all) {
+static int add_sequences(const qr_model *model, const qr_reading *reading, const char *bytes, const size_t *sizes,
+                         Sequences *all) {
     int paired = reading->paired != 0;
     size_t size = sizes[0] + (paired ? sizes[1] : 0), slots = model->texts->slots[paired];
     if (!reserve(&all->tokens, QR_MOST_TOKENS(size)) || !reserve(&all->word, word_room_for(size))) return 0;
     Part parts[2] = {{0, 0}, {0, 0}};
     uint16_t *word = (uint16_t *)all->word.items;
     parts[0].tokens = tokens_of(model, bytes, sizes[0], word, all->tokens.items);
-    if (paired) parts[1].tokens = tokens_of(model, bytes + sizes[0], sizes[1], word, all->tokens.items + parts[0].tokens);
+    if (paired)
+        parts[1].tokens = tokens_of(model, bytes + sizes[0], sizes[1], word, all->tokens.items + parts[0].tokens);
 
     size_t windows = plan_windows(parts, slots - 1 - (size_t)paired, reading->max_length, reading->window);
     size_t most = windows * (slots + parts[0].size + parts[1].size);
@@ -171,7 +174,8 @@ static const char *run_and_pool(const qr_model *model, const Sequences *all, int
     int has_windows = all->lengths.count > all->windows.count;
     float *logits = has_windows ? calloc(all->lengths.count, (size_t)model->outputs * sizeof *logits) : outputs;
     if (!logits) return NO_MEMORY;
-    const char *fault = qr_run(model, all->ids.items, all->types.items, all->lengths.items, (int)all->lengths.count, logits);
+    const char *fault =
+        qr_run(model, all->ids.items, all->types.items, all->lengths.items, (int)all->lengths.count, logits);
     if (!has_windows) return fault;
     const float *next = logits;
     for (size_t row = 0; row < all->windows.count; row++, outputs += model->outputs) {
@@ -183,8 +187,8 @@ static const char *run_and_pool(const qr_model *model, const Sequences *all, int
     return fault;
 }
 
-const char *qr_predict(const qr_model *model, const qr_reading *reading, const char *texts, const size_t *sizes, int rows,
-                       float *outputs) {
+const char *qr_predict(const qr_model *model, const qr_reading *reading, const char *texts, const size_t *sizes,
+                       int rows, float *outputs) {
     if (!model->texts) return NO_TOKENIZER;
     if (model->is_per_token) return "the model has an output for each token, and not for each row";
     if (rows <= 0) return NULL;

@@ -1,4 +1,4 @@
-/* The static-embedding models and EmbBERT, as networks of the engine: reading them from a file, and running a batch. */
+/* The static-embedding models and EmbBERT as networks of the engine: reading their files, and running a batch. */
 #ifndef QR_TINY_H
 #define QR_TINY_H
 #include <stdlib.h>
@@ -23,16 +23,20 @@ static Linear open_linear(qr_model *model, const char *name, int block, int outp
     size_t row_step = order == AS_TABLE ? (size_t)inputs : 1, column_step = order == AS_TABLE ? 1 : (size_t)stride;
     float *weights = qr_allocate(model, (uint64_t)stride * (uint64_t)inputs, sizeof(float));
     for (size_t row = 0; weights && row < (size_t)matrix.rows; row++)
-        for (size_t i = 0; i < (size_t)inputs; i++) weights[row * row_step + i * column_step] = matrix.step * matrix.codes[row * inputs + i];
+        for (size_t i = 0; i < (size_t)inputs; i++)
+            weights[row * row_step + i * column_step] = matrix.step * matrix.codes[row * inputs + i];
     free(matrix.codes);
 
     float *bias = order == AS_TABLE ? NULL : qr_allocate(model, (uint64_t)stride, sizeof(float));
-    const float *stored = find_entry(file, "bias", index) ? array(file, "bias", index, F32, (uint64_t)matrix.rows) : NULL;
+    const float *stored =
+        find_entry(file, "bias", index) ? array(file, "bias", index, F32, (uint64_t)matrix.rows) : NULL;
     if (bias && stored) memcpy(bias, stored, (size_t)matrix.rows * sizeof *bias);
     return (Linear){matrix.rows, inputs, stride, weights, bias};
 }
 
-static int width_setting(qr_model *model, const char *name, int least) { return setting(&model->file, name, 0, least, MOST_TINY_WIDTH); }
+static int width_setting(qr_model *model, const char *name, int least) {
+    return setting(&model->file, name, 0, least, MOST_TINY_WIDTH);
+}
 
 static void open_static(qr_model *model) {
     Static *own = qr_allocate(model, 1, sizeof *own);
@@ -42,7 +46,8 @@ static void open_static(qr_model *model) {
     int wide = own->wide = width_setting(model, "wide", 0);
     own->recurrent = setting(&model->file, "recurrent", 0, 0, 1);
     own->paired = setting(&model->file, "paired", 0, 0, 1);
-    require(&model->file, own->recurrent ? wide == 2 * hidden : wide == hidden || !wide, "its sizes do not fit together");
+    require(&model->file, own->recurrent ? wide == 2 * hidden : wide == hidden || !wide,
+            "its sizes do not fit together");
 
     int features = STATIC_FEATURES(narrow, wide, own->paired);
     own->tokens = open_linear(model, "tokens", 0, ANY_ROWS, narrow, AS_TABLE);
@@ -67,7 +72,8 @@ static void open_static(qr_model *model) {
 
 static size_t static_scratch_bytes(const qr_model *model, const Batch *batch) {
     const Static *own = model->weights;
-    return sizeof(float) * STATIC_FLOATS(own->narrow, own->hidden, own->wide, own->recurrent, own->paired, (size_t)batch->longest);
+    return sizeof(float) *
+           STATIC_FLOATS(own->narrow, own->hidden, own->wide, own->recurrent, own->paired, (size_t)batch->longest);
 }
 
 static void run_static(const qr_model *model, const Batch *batch, void *scratch, float *outputs) {
@@ -81,7 +87,8 @@ static void run_static(const qr_model *model, const Batch *batch, void *scratch,
 
 static EmbBertBlock open_embbert_block(qr_model *model, const EmbBert *own, int index) {
     int width = own->width, channels = width * own->expansion;
-    const float *attended = array(&model->file, "attended", index, F32, 1), *local = array(&model->file, "local", index, F32, 1);
+    const float *attended = array(&model->file, "attended", index, F32, 1);
+    const float *local = array(&model->file, "local", index, F32, 1);
     return (EmbBertBlock){
         .norm = array(&model->file, "norm", index, F32, (uint64_t)width),
         .query = open_linear(model, "query", index, width, width, TRANSPOSED),
@@ -122,7 +129,8 @@ static void open_embbert(qr_model *model) {
 
 static size_t embbert_scratch_bytes(const qr_model *model, const Batch *batch) {
     const EmbBert *own = model->weights;
-    return sizeof(float) * EMBBERT_FLOATS(own->narrow, own->width, own->depth, own->kernel, own->expansion, batch->longest);
+    return sizeof(float) *
+           EMBBERT_FLOATS(own->narrow, own->width, own->depth, own->kernel, own->expansion, batch->longest);
 }
 
 static void run_embbert(const qr_model *model, const Batch *batch, void *scratch, float *outputs) {
@@ -157,7 +165,10 @@ static void open_averager(qr_model *model) {
     model->outputs = table.columns;
 }
 
-static size_t no_scratch_bytes(const qr_model *model, const Batch *batch) { return (void)model, (void)batch, 0; }
+static size_t no_scratch_bytes(const qr_model *model, const Batch *batch) {
+    (void)model, (void)batch;
+    return 0;
+}
 
 static void run_averager(const qr_model *model, const Batch *batch, void *scratch, float *restrict mean) {
     const Averager *own = model->weights;
@@ -171,7 +182,8 @@ static void run_averager(const qr_model *model, const Batch *batch, void *scratc
             float scale = own->scales[*id];
             for (int i = 0; i < width; i++) mean[i] += scale * codes[i];
         }
-        float factor = 1 / (own->normalizes ? square_root(dot(mean, mean, width) + 1e-24f) : (float)batch->lengths[row]);
+        float factor =
+            1 / (own->normalizes ? square_root(dot(mean, mean, width) + 1e-24f) : (float)batch->lengths[row]);
         for (int i = 0; i < width; i++) mean[i] *= factor;
     }
 }

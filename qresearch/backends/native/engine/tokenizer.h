@@ -13,8 +13,8 @@
 enum { ASCII = 128, PLANES = 17 };
 
 typedef struct {
-    /* Characters that read alike form a run. A run has a row for each symbol that it becomes, with its first character's
-       place in its plane. Each ASCII character is a run of one row. */
+    /* Characters that read alike form a run. A run has a row for each symbol that it becomes, with its first
+       character's place in its plane. Each ASCII character is a run of one row. */
     const uint16_t *plane_rows, *run_starts, *run_symbols;
     int splits_hangul;
 
@@ -67,10 +67,12 @@ static inline int entry_spells(const uint8_t *entry, const uint8_t *bytes, size_
 
 /* WordPiece reads a word from its start, by the longest token that fits. */
 
-static inline const uint8_t *find_piece(const Tokenizer *tokenizer, const uint8_t *bytes, size_t length, int continues) {
+static inline const uint8_t *find_piece(const Tokenizer *tokenizer, const uint8_t *bytes, size_t length,
+                                        int continues) {
     uint32_t hash = 0;
     for (size_t i = 0; i < length; i++) hash = hash * 31 + bytes[i];
-    const uint32_t *bucket = tokenizer->bucket_starts + ((uint32_t)(hash * 0x9E3779B1u) >> 16) * tokenizer->buckets / 0x10000u;
+    hash *= 0x9E3779B1u; /* 2^32 over the golden ratio, which spreads it to the high bits. */
+    const uint32_t *bucket = tokenizer->bucket_starts + ((hash >> 16) * tokenizer->buckets >> 16);
     const uint8_t *entry = tokenizer->pieces + bucket[0], *end = tokenizer->pieces + bucket[1];
     for (; entry < end; entry += ENTRY_BYTES + (*entry & ~CONTINUES))
         if (*entry == (continues ? length | CONTINUES : length) && entry_spells(entry, bytes, length)) return entry;
@@ -114,7 +116,8 @@ static inline uint16_t rank_of(const Tokenizer *tokenizer, unsigned left, unsign
 
 /* Merges the pairs of this `rank`, from the left, until a merge makes a pair that comes earlier. ranks[i] is that of
    the tokens i and i + 1. Returns the new count. */
-static inline size_t merge_all(const Tokenizer *tokenizer, uint16_t *ids, uint16_t *ranks, size_t count, uint16_t rank) {
+static inline size_t merge_all(const Tokenizer *tokenizer, uint16_t *ids, uint16_t *ranks, size_t count,
+                               uint16_t rank) {
     uint16_t id = tokenizer->merged ? tokenizer->merged[rank] : rank;
     size_t kept = 0;
     int is_first = 1;

@@ -47,7 +47,8 @@ static inline size_t window_start(const Part *part, size_t window, size_t window
 }
 
 /* Adds a window's logits to the row's: each output takes their mean, or else its highest. */
-static inline void pool_window(float *pooled, const float *logits, int outputs, size_t window, size_t windows, int mean) {
+static inline void pool_window(float *pooled, const float *logits, int outputs, size_t window, size_t windows,
+                               int mean) {
     for (int i = 0; i < outputs; i++) {
         if (mean) pooled[i] = (window ? pooled[i] : 0) + logits[i] / (float)windows;
         else pooled[i] = window && pooled[i] > logits[i] ? pooled[i] : logits[i];
