@@ -61,11 +61,13 @@ static Bytes damaged_text(Bytes whole) {
 
 static void use_model(const qr_model *model, const Bytes *texts, size_t count) {
     Bytes text = damaged_text(texts[below(count)]);
-    float *outputs = malloc(sizeof(float) * (size_t)qr_outputs(model) * (qr_is_per_token(model) ? 3 : 1));
+    enum { MANY = 32 };
+    float *outputs = malloc(sizeof(float) * (size_t)qr_outputs(model) * MANY);
     qr_reading reading = {below(40), below(2) ? 8 + below(32) : 0, (int)below(2), (int)below(2)};
-    size_t sizes[2] = {reading.paired ? below(text.size + 1) : text.size, 0};
-    sizes[1] = text.size - sizes[0];
-    qr_predict(model, &reading, text.bytes, sizes, 1, outputs);
+    int rows = below(20) ? 1 : MANY, last = rows * (1 + reading.paired) - 1;
+    size_t sizes[2 * MANY], left = text.size;
+    for (int i = 0; i <= last; left -= sizes[i++]) sizes[i] = i < last ? below(left / 2 + 1) : left;
+    qr_predict(model, &reading, text.bytes, sizes, rows, outputs);
     int32_t ids[] = {2, (int32_t)below(200), 3}, types[] = {0, (int32_t)below(2), 1}, length = 3;
     qr_run(model, ids, below(2) ? types : NULL, &length, 1, outputs);
     free(outputs);

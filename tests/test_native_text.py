@@ -89,8 +89,8 @@ def test_rows_are_cut_and_pooled_as_in_python(framed):
     tokenizer = bpe()
     if not framed:
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("$A", "$A:0 $B:1")
-    runner = runner_with(tokenizer, threads=3)
-    texts = ["", *random_texts(40, 12), *random_texts(40, 400), ""]
+    runner = runner_with(tokenizer, threads=3 if framed else 1)
+    texts = ["", *random_texts(40, 12), *random_texts(40, 400), *("b" + "a" * size for size in range(20)), ""]
     pairs = [("", ""), *((text, random.Random(at).choice(texts)) for at, text in enumerate(texts))]
     ids_only = type("IdsOnly", (), {"logits": staticmethod(runner.logits)})
     for max_length, window, pooling in [(4, 4, "best"), (21, 21, "mean"), (100, 80, "best"), (4, 0, ""), (20, 0, "")]:

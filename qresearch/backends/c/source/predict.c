@@ -18,7 +18,7 @@ typedef struct {
 } Row;
 
 static size_t read_tokens(Text *text, Token *ids, size_t skip, size_t room) {
-    Reader reader = {&text_tables, memory.word, WORD_ROOM, ids, skip, room, 0, 0, 0};
+    Reader reader = {&text_tables, memory.word, WORD_ROOM, ids, skip, room, 0, 0, 0, NULL};
     return read_text(&reader, text);
 }
 

@@ -92,9 +92,10 @@ int qr_has_tokenizer(const qr_model *model) { return model->texts != NULL; }
 /* No character becomes more letters than it has bytes, so a word always has room and is merged as a whole. */
 static size_t word_room_for(size_t bytes) { return bytes + MOST_WORD_LETTERS; }
 
-static size_t tokens_of(const qr_model *model, const char *bytes, size_t size, uint16_t *word, Token *ids) {
+static size_t tokens_of(const qr_model *model, const char *bytes, size_t size, uint16_t *word, KnownWord *known,
+                        Token *ids) {
     Text text = {(const uint8_t *)bytes, size, 0, 0};
-    Reader reader = {&model->texts->tokenizer, word, word_room_for(size), ids, 0, QR_MOST_TOKENS(size), 0, 0, 0};
+    Reader reader = {&model->texts->tokenizer, word, word_room_for(size), ids, 0, QR_MOST_TOKENS(size), 0, 0, 0, known};
     return lesser(read_text(&reader, &text), reader.room);
 }
 
@@ -104,7 +105,7 @@ const char *qr_tokenize(const qr_model *model, const char *text, size_t size, in
     if (!model->texts) return NO_TOKENIZER;
     uint16_t *word = malloc(2 * word_room_for(size) * sizeof *word);
     if (!word) return NO_MEMORY;
-    *count = tokens_of(model, text, size, word, ids);
+    *count = tokens_of(model, text, size, word, NULL, ids);
     free(word);
     return NULL;
 }
@@ -124,9 +125,10 @@ static int reserve(List *list, size_t more) {
     return items != NULL;
 }
 
-/* The sequences of many rows, the number of each row's, and scratch memory for one row. */
+/* The sequences of many rows, the number of each row's, and the tokenizer's scratch memory. */
 typedef struct {
     List ids, types, lengths, windows, tokens, word;
+    KnownWord *known;
 } Sequences;
 
 static void add_token(Sequences *all, Token id, int type) {
@@ -142,16 +144,16 @@ static int add_sequences(const qr_model *model, const qr_reading *reading, const
     if (!reserve(&all->tokens, QR_MOST_TOKENS(size)) || !reserve(&all->word, word_room_for(size))) return 0;
     Part parts[2] = {{0, 0}, {0, 0}};
     uint16_t *word = (uint16_t *)all->word.items;
-    parts[0].tokens = tokens_of(model, bytes, sizes[0], word, all->tokens.items);
-    if (paired)
-        parts[1].tokens = tokens_of(model, bytes + sizes[0], sizes[1], word, all->tokens.items + parts[0].tokens);
+    Token *ids = all->tokens.items;
+    parts[0].tokens = tokens_of(model, bytes, sizes[0], word, all->known, ids);
+    if (paired) parts[1].tokens = tokens_of(model, bytes + sizes[0], sizes[1], word, all->known, ids + parts[0].tokens);
 
     size_t windows = plan_windows(parts, slots - 1 - (size_t)paired, reading->max_length, reading->window);
     size_t most = windows * (slots + parts[0].size + parts[1].size);
     if (!reserve(&all->ids, most) || !reserve(&all->types, most) || !reserve(&all->lengths, windows)) return 0;
     const Slot *layout = model->texts->layouts[paired];
     for (size_t window = 0; window < windows; window++) {
-        const Token *tokens = all->tokens.items;
+        const Token *tokens = ids;
         const Part *part = parts;
         size_t before = all->ids.count;
         for (const Slot *slot = layout; slot < layout + slots; slot++) {
@@ -194,6 +196,8 @@ const char *qr_predict(const qr_model *model, const qr_reading *reading, const c
     if (rows <= 0) return NULL;
     Sequences all;
     memset(&all, 0, sizeof all);
+    /* For a few rows, clearing it would cost more than it saves. It is optional, so it may fail. */
+    if (rows >= 32 && !model->texts->tokenizer.pieces) all.known = calloc(1 << KNOWN_WORD_BITS, sizeof *all.known);
     int has_memory = reserve(&all.windows, (size_t)rows);
     for (int row = 0; has_memory && row < rows; row++) {
         has_memory = add_sequences(model, reading, texts, sizes, &all);
@@ -203,5 +207,6 @@ const char *qr_predict(const qr_model *model, const qr_reading *reading, const c
     const char *fault = has_memory ? run_and_pool(model, &all, reading->takes_mean, outputs) : NO_MEMORY;
     List *lists[] = {&all.ids, &all.types, &all.lengths, &all.windows, &all.tokens, &all.word};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) free(lists[i]->items);
+    free(all.known);
     return fault;
 }

@@ -41,6 +41,13 @@ typedef struct {
     size_t length, resume_at, resume_count;
 } Text;
 
+/* Most words of a batch are repeats, so BPE can remember their tokens. The key has a byte for each letter. */
+enum { KNOWN_WORD_BITS = 12, KNOWN_LETTERS = 16, KNOWN_TOKENS = 7 };
+typedef struct {
+    uint64_t key[2];
+    uint16_t count, ids[KNOWN_TOKENS];
+} KnownWord;
+
 /* Keeps `room` tokens in `ids`, from the token `skip` on. `word` has two items for each of `word_room` letters. */
 typedef struct {
     const Tokenizer *tokenizer;
@@ -49,6 +56,7 @@ typedef struct {
     Token *ids;
     size_t skip, room;
     size_t count, letters, spelt; /* The tokens so far; the letters of this word, and WordPiece's bytes for them. */
+    KnownWord *known;             /* NULL, or 1 << KNOWN_WORD_BITS of them, which start as zeros. */
 } Reader;
 
 static inline void emit(Reader *reader, unsigned id) {
@@ -134,7 +142,8 @@ static inline size_t merge_all(const Tokenizer *tokenizer, uint16_t *ids, uint16
     return kept;
 }
 
-static inline void end_merges(Reader *reader) {
+/* Turns the word's letters into its tokens, and returns their count. */
+static inline size_t merge_word(Reader *reader) {
     uint16_t *ids = reader->word, *ranks = ids + reader->word_room;
     size_t count = reader->letters;
     for (size_t i = 0; i + 1 < count; i++) ranks[i] = rank_of(reader->tokenizer, ids[i], ids[i + 1]);
@@ -142,10 +151,37 @@ static inline void end_merges(Reader *reader) {
     for (;;) {
         uint16_t first = NO_MERGE;
         for (size_t i = 0; i < count; i++) first = ranks[i] < first ? ranks[i] : first;
-        if (first == NO_MERGE) break;
+        if (first == NO_MERGE) return count;
         count = merge_all(reader->tokenizer, ids, ranks, count, first);
     }
-    for (size_t i = 0; i < count; i++) emit(reader, ids[i]);
+}
+
+/* The place for the word, which is emptied if it held another. NULL if the word does not fit a key. */
+static inline KnownWord *known_word(const Reader *reader) {
+    uint64_t low = 0, high = 0;
+    unsigned all = 0;
+    if (!reader->known || reader->letters > KNOWN_LETTERS) return NULL;
+    for (size_t i = 0; i < reader->letters; i++) {
+        unsigned letter = reader->word[i] + 1u;
+        all |= letter;
+        high = high << 8 | low >> 56;
+        low = low << 8 | letter;
+    }
+    if (all > 0xFF) return NULL;
+    KnownWord *known = reader->known + ((low + 31 * high) * 0x9E3779B97F4A7C15u >> (64 - KNOWN_WORD_BITS));
+    if (known->key[0] != low || known->key[1] != high) *known = (KnownWord){{low, high}, 0, {0}};
+    return known;
+}
+
+static inline void end_merges(Reader *reader) {
+    KnownWord *known = known_word(reader);
+    if (known && known->count) {
+        for (int i = 0; i < known->count; i++) emit(reader, known->ids[i]);
+        return;
+    }
+    size_t count = merge_word(reader);
+    for (size_t i = 0; i < count; i++) emit(reader, reader->word[i]);
+    for (size_t i = 0; known && count <= KNOWN_TOKENS && i < count; i++) known->ids[known->count++] = reader->word[i];
 }
 
 /* From characters to words. */
