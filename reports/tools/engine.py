@@ -30,6 +30,7 @@ from reports.tools.runtimes import RUNTIMES, open_runtime, save_runtimes, save_t
 ROUNDS = 7
 ROUND_SECONDS = 0.1
 TUNING_SECONDS = 30
+TRAINING_THREADS = 12  # With one, fastText sometimes stops with "Encountered NaN".
 ROWS_PER_LONG_ROW = 8
 OPENVINO = "OpenVINO int8"
 
@@ -52,7 +53,8 @@ def _openvino(run: Run, spec: RunSpec, folder: Path) -> Contender:
 
 def _rival(name: str, spec: RunSpec, folder: Path) -> Contender:
     splits = spec.data.splits
-    predict = RIVALS[name](Entry(splits.train, splits.validation, spec.config.model, TUNING_SECONDS, 1, folder))
+    entry = Entry(splits.train, splits.validation, spec.config.model, TUNING_SECONDS, TRAINING_THREADS, folder)
+    predict = RIVALS[name](entry)
 
     def labels(texts: list[str]) -> list:
         return predict([(text,) for text in texts])
