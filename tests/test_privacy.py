@@ -61,10 +61,16 @@ def assert_nothing_local(file, texts):
 
 def merged_tokens(code, vocabulary):
     """The tokens that the table of merges in a C file builds."""
-    width = int(code.split("#define MERGE_WIDTH ")[1].split()[0])
-    numbers = json.loads(f"[{code.split(' merges[] = {')[1].split('}')[0]}]")
-    names = {index: token for token, index in vocabulary.items()}
-    return [names[left] + names[right] for left, right in zip(numbers[::width], numbers[1::width], strict=True)]
+    starts, merges = (
+        json.loads(f"[{code.split(f' text_tables_{name}[] = {{')[1].split('}')[0]}]")
+        for name in ("merge_starts", "merges")
+    )
+    names, rights = {index: token for token, index in vocabulary.items()}, merges[::2]
+    return [
+        names[left] + names[right]
+        for left in range(len(starts) - 1)
+        for right in rights[starts[left] : starts[left + 1]]
+    ]
 
 
 @pytest.mark.parametrize("model", ["static", "embbert-nano"])
