@@ -91,7 +91,8 @@ class Fineness:
 
 
 FINE = Fineness(layers=16, head=16, words=16, rare_words=16)
-SMALL = Fineness(layers=6, head=6, words=4, rare_words=1.5)
+# Chosen on Banking77's validation set, where a 90% sparse MiniLM changes about one prediction in 300.
+SMALL = Fineness(layers=10, head=8, words=4, rare_words=1.5)
 LEAST_SPARSITY = 0.5  # Of a model that counts as sparse.
 
 # The numbers that `encoder.h` has for these. The tanh form of GELU is within 5e-4 of the exact one.
