@@ -14,6 +14,8 @@ from transformers import BertModel
 import qresearch as qr
 from qresearch.models.toys import toy_model, toy_tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 def logits(run, variant=None):
     return qr.load(run, variant).outputs(TEXTS)

@@ -10,6 +10,8 @@ from qresearch.models.toys import toy_model
 from qresearch.serving.language import GREEDY, Reply
 from qresearch.serving.model import Runner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("modernbert", "mixtral"))) for name in MODELS]
@@ -18,7 +20,6 @@ def test_an_architecture_does_what_the_manual_says(name, tmp_path):
     assert row_for(name, tmp_path) == documented()[name]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen2", "mistral"])
 def test_a_traced_decoder_generates_as_the_stock_one_through_its_cache(name):
     model, ids = toy_model(name, **MODELS[name]).eval(), list(range(5, 12))

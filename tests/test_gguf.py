@@ -19,6 +19,8 @@ from qresearch.backends.gguf.write import write_gguf
 from qresearch.models.toys import toy_byte_tokenizer, toy_model
 from qresearch.objectives.lm.modelling import GENERATIVE_MODEL
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = [
     "Hello,  world!\n\n\tIt's 12345.678 o'clock; WE'LL see   ",
     "naïve café, Привет, 你好世界, ไทย, 👩‍👩‍👧 ½",

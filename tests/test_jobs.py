@@ -14,6 +14,8 @@ from transformers import T5Config, T5Model
 import qresearch as qr
 from qresearch.models.toys import toy_tokenizer
 
+pytestmark = pytest.mark.slow
+
 INPUTS = {
     "multilabel": ["7 good the bad", "3 the"],
     "tagging": ["7 the good was bad", "the"],
@@ -116,7 +118,6 @@ def test_it_takes_every_method(run, jobs, recipe):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("objective", INPUTS)
 def test_it_resumes_takes_rows_from_memory_and_shrinks(jobs, objective):
     given = jobs[objective] | {"task": pd.read_json(jobs[objective]["task"], lines=True), "epochs": 2}
@@ -132,7 +133,6 @@ def test_it_resumes_takes_rows_from_memory_and_shrinks(jobs, objective):
     assert len(qr.load(found.best.path, found.best.variant).predict(INPUTS[objective])) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objective", "family"), [("tagging", "mpnet"), ("embedding", "mpnet"), ("tagging", "gpt2"), ("embedding", "llama")]
 )
@@ -150,7 +150,6 @@ def test_an_encoder_decoder_is_refused(jobs, objective):
     assert not Path("runs").exists()
 
 
-@pytest.mark.slow
 def test_the_named_tasks(real_data):
     sizes = {
         "goemotions": (28, [43410, 5426, 5427]),

@@ -19,6 +19,8 @@ from qresearch.models import networks
 from qresearch.models.tokens import tokenize
 from qresearch.models.toys import toy_model, toy_tokenizer
 
+pytestmark = pytest.mark.slow
+
 PLACES = (0, 0.5, 1)
 
 
@@ -124,7 +126,6 @@ def under_a_memory_cap(program, call):
     return json.loads(subprocess.check_output([sys.executable, "program.py", json.dumps(call, default=str)]))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces a cap on memory")
 def test_the_longest_pair_and_a_thousand_classes_fit_under_a_memory_cap(quick):
     dense, int8 = under_a_memory_cap(LONGEST_PAIR, quick)

@@ -10,6 +10,8 @@ from helpers import TEXTS, counting_steps, write_lines
 
 import qresearch as qr
 
+pytestmark = pytest.mark.slow
+
 
 def flip_a_bit(file):
     content = bytearray(file.read_bytes())

@@ -18,6 +18,8 @@ from transformers import BertTokenizer
 import qresearch as qr
 from qresearch.models.toys import toy_byte_tokenizer, toy_model, toy_texts, toy_tokenizer
 
+pytestmark = pytest.mark.slow
+
 TEXTS = [*toy_texts(4), "The GOOD Cat", "good [SEP] BAD", "", " ", "the was " * 300 + "good " * 300]
 PAIRS = [("was 1", "good good"), ("was 2", "bad the"), ("the", "cat 42")]
 

@@ -32,8 +32,10 @@ def test_sparsity_alone_trains_a_teacher_and_then_its_student(given, caplog):
 
 def test_the_forecast_counts_layers_that_only_the_dense_run_freezes():
     dense, student = Config(max_steps=100, batch_size=10), Config(max_steps=240, batch_size=10)
-    assert times_dense(dense, student, rows=600, layers=6) == pytest.approx(1 + (720 + 60) / 300)
-    assert times_dense(replace(dense, freeze_layers=3), student, rows=600, layers=6) == pytest.approx(1 + 780 / 200)
+    assert times_dense(dense, student, sequences=600, layers=6) == pytest.approx(1 + (720 + 60) / 300)
+    assert times_dense(replace(dense, freeze_layers=3), student, sequences=600, layers=6) == pytest.approx(
+        1 + 780 / 200
+    )
 
 
 def test_a_finished_model_is_its_own_teacher(given, dense):
@@ -69,7 +71,7 @@ def test_where_there_can_be_no_teacher_it_is_refused(corpus, toys):
     assert qr.Experiment(**given).config.pruning == "gradual"
     with pytest.raises(qr.InputError, match="needs a teacher, but .* Use pruning='obd'"):
         qr.Experiment(**given, pruning="recipe")
-    with pytest.raises(qr.InputError, match="For the recipe use qr.run"):
+    with pytest.raises(qr.InputError, match="For the sparse recipe use qr.run"):
         qr.SparsityCallback(0.5, "recipe")
 
 

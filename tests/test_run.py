@@ -17,7 +17,7 @@ import qresearch as qr
 def test_a_model_learns_and_the_result_has_the_designed_shape(dense):
     result = dense.result
     assert result == json.loads((dense.path / "result.json").read_text())
-    assert (result["format"], result["metric"], result["chance"]) == (1, "accuracy", 0.5)
+    assert (result["format"], result["metric"], result["chance"]) == (2, "accuracy", 0.5)
     assert (result["data"]["selected_on"], result["data"]["reported_on"]) == ("dev", "test")
     assert result["variants"]["dense"]["metrics"]["accuracy"] >= 0.95
     assert result["training"]["steps"] == 60 and result["training"]["peak_bytes"] > 0

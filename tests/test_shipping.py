@@ -23,6 +23,8 @@ import qresearch as qr
 from qresearch.cli.main import main
 from qresearch.serving.model import Model
 
+pytestmark = pytest.mark.slow
+
 SHORT = [*TEXTS, "", " ", " good ", "naïve 東京 \U0001f600", "[PAD] the [PAD]", "half \ud83d", "a\r\nb\x00c"]
 LONG = ["the was " * 150 + "good good", "bad " * 17 + "good " * 90]
 PAIRS = [("was", "good"), ("", "bad"), ("good", ""), ("", ""), ("was", LONG[0]), (LONG[1], "the"), tuple(LONG)]
@@ -123,7 +125,6 @@ def test_scores_come_from_the_code_that_ships(made, name, variant):
         qr.evaluate(model, task, split="test")
 
 
-@pytest.mark.slow
 def test_predict_py_runs_in_new_environments_from_its_requirements(made):
     """A real install, without our constraints, brings the newest releases."""
     pythons = {}

@@ -22,6 +22,8 @@ from qresearch.training.trainer import RaggedTrainer
 from reports.tools.resampling import holding_rates
 from reports.tools.scoreboard import scoreboard
 
+pytestmark = pytest.mark.slow
+
 CANDIDATES = ("quantized", "trimmed", "static-conv 32", "embbert", "slim 2×8×16")
 
 
@@ -151,7 +153,6 @@ def test_a_baseline_that_takes_all_the_time_is_said_to_at_its_start(call, caplog
     assert hurried.best is None and hurried.front.empty and "More minutes would try more" in page(hurried)
 
 
-@pytest.mark.slow
 def test_a_candidate_that_fails_is_reported_and_an_interrupted_search_resumes(call, caplog):
     given, train = call | {"out": "broken", "max_drop": 30}, RaggedTrainer.train
     qr.shrink(**given, minutes=1e-6)
@@ -167,7 +168,6 @@ def test_a_candidate_that_fails_is_reported_and_an_interrupted_search_resumes(ca
     assert "The best so far" in caplog.text and outcomes(qr.shrink(**given))["slim 2×8×16"] == "tried"
 
 
-@pytest.mark.slow
 def test_the_teacher_is_asked_about_each_row_once(call):
     with (
         only("quantized", "static 32", "static-conv 32"),
@@ -179,7 +179,6 @@ def test_the_teacher_is_asked_about_each_row_once(call):
     assert len(taught) >= 2 and sum(len(ask.args[1]) for ask in asking.call_args_list) == max(taught)
 
 
-@pytest.mark.slow
 def test_workers_train_the_same_students(small, call):
     found = qr.shrink(**call | {"out": "pooled"}, max_drop=30, workers=2)
     assert found.met and outcomes(found)["static-conv 32"] == "tried"
@@ -205,7 +204,6 @@ def test_unlabelled_texts_lose_the_test_rows(again):
     assert "got 1 texts of more.txt; 20 were excluded" in page(found)
 
 
-@pytest.mark.slow
 def test_a_language_model_is_shrunk_by_structured_pruning(toys, corpus):
     given = {name: value for name, value in corpus.items() if name not in ("quantize", "sparsity_curve")}
     with only("quantized", "trimmed", "structured 80%", "structured 60%", "structured 40%"):
@@ -213,7 +211,6 @@ def test_a_language_model_is_shrunk_by_structured_pruning(toys, corpus):
     assert found.met and found.result["winner"]["candidate"].startswith("structured")
 
 
-@pytest.mark.slow
 def test_the_scoreboard_sets_the_winner_beside_a_rival(call):
     given = {name: call[name] for name in ("model", "max_steps", "precision")}
     with only("quantized", "static-conv 32"):

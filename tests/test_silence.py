@@ -29,6 +29,8 @@ from qresearch.models.tokens import ragged
 from qresearch.models.toys import toy_model, toy_texts, toy_tokenizer
 from qresearch.objectives.kg.reader import GraphReader, branched
 
+pytestmark = pytest.mark.slow
+
 LABELS = {0: "negative", 1: "positive"}
 
 
@@ -215,7 +217,6 @@ def test_a_call_leaves_the_process_as_it_found_it(quick):
             torch.set_num_threads(threads)
 
 
-@pytest.mark.slow
 def test_a_deleted_variant_is_said_to_be_missing_and_is_made_again(quick):
     call = quick | {"max_steps": 3, "quantize": ["int8", "nf4"], "sparsity": 0.5, "pruning": "magnitude", "out": "run"}
     first, kept = qr.run(**call), Path("run/nf4/model.safetensors").stat().st_mtime_ns

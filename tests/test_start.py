@@ -21,6 +21,8 @@ from qresearch.data.task import labels_of
 from qresearch.models.toys import save_toy
 from qresearch.runs import choice
 
+pytestmark = pytest.mark.slow
+
 
 def stock_logits(folder, *texts):
     batch = AutoTokenizer.from_pretrained(folder)(*texts, padding=True, return_tensors="pt")
@@ -51,7 +53,6 @@ def noisy(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", ["full", "lora", "qlora"])
-@pytest.mark.slow
 def test_an_embedder_starts_fitted_and_a_ruinous_rate_cannot_spoil_it(quick, embedder, method):
     run = qr.run(**quick | {"model": embedder, "method": method, "lr": 1, "epochs": 1})
     assert "[CLS] pooling" in start_of(run)["start"] and run.result["training"]["best_step"] == 0
@@ -90,7 +91,6 @@ def test_an_entailment_head_is_mapped_by_name(quick, toys, reviews):
     assert "own head" in start_of(run)["start"] and start_of(run)["metrics"]["accuracy"] >= 0.85
 
 
-@pytest.mark.slow
 def test_an_interrupted_fitted_start_ends_with_the_same_weights(quick, embedder, noisy):
     parameters = quick | {
         "task": noisy,
@@ -125,7 +125,6 @@ def test_new_tokens_are_learnt_under_frozen_layers(quick):
     assert run.result["variants"]["dense"]["metrics"]["accuracy"] >= 0.9
 
 
-@pytest.mark.slow
 def test_a_rival_that_beats_only_the_pruned_model_is_named(quick):
     run = qr.run(
         **quick | {"sparsity": 0.999, "prune_embeddings": True, "prune_end": 0.2, "epochs": 4}, pruning="gradual"
@@ -133,7 +132,7 @@ def test_a_rival_that_beats_only_the_pruned_model_is_named(quick):
     assert run.result["baseline"]["metrics"]["accuracy"] == 1 and "does better than sparse" in repr(run)
 
 
-def test_shots_sample_each_class_by_seed_and_take_a_small_one_whole(quick, reviews, capfd):
+def test_shots_sample_each_class_by_seed_and_take_a_small_one_whole(quick, reviews, caplog):
     rows = pd.read_csv(reviews)
     splits = {"train": pd.concat([rows[:100], pd.DataFrame([{"text": "was", "label": "odd"}])])}
     splits |= {"dev": rows[100:150], "test": rows[150:]}
@@ -141,11 +140,10 @@ def test_shots_sample_each_class_by_seed_and_take_a_small_one_whole(quick, revie
     assert np.bincount(labels_of(first.train)).tolist() == [4, 1, 4] and first.train["text"] != second.train["text"]
     run = qr.run(**quick | {"task": splits, "shots": 4})
     assert run.result["data"]["rows"] == {"train": 9, "selection": 50, "test": 50}
-    assert "taken whole: 'odd (1)'" in page(run) and "taken whole" in capfd.readouterr().err
+    assert "taken whole: 'odd (1)'" in page(run) and "taken whole" in caplog.text
     assert run.per_class().set_index("label").support.odd == 0
 
 
-@pytest.mark.slow
 def test_class_weights_find_the_rare_class(quick, noisy):
     def recall(**more):
         run = qr.run(**quick | {"task": noisy, "epochs": 1, "lr": 1e-3} | more)

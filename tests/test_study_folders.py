@@ -14,6 +14,8 @@ from qresearch.cli.main import main
 from qresearch.studies.shrink.candidates import candidates_for
 from reports.tools.pruning import compare_pruning
 
+pytestmark = pytest.mark.slow
+
 KINDS = ["sweep", "shrink", "search"]
 
 

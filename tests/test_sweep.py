@@ -22,6 +22,8 @@ from qresearch.objectives.metrics import mean_with_interval
 from qresearch.runs.record import right_rows
 from qresearch.studies.summary import summarize
 
+pytestmark = pytest.mark.slow
+
 
 def soup(study):
     return BeautifulSoup((study.path / "report.html").read_text(), "html.parser")
@@ -136,7 +138,6 @@ def test_compare_finds_the_axes_of_existing_runs(swept, capsys):
     assert [line.difference_low, line.difference_high] == pytest.approx(stored)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("pruning", "pruned_steps"), [("gradual", 8), ("recipe", 20)])
 def test_pruning_in_training_uses_the_dense_cell_as_its_twin_and_leaves_no_model_behind(short, pruning, pruned_steps):
     def models():
@@ -155,7 +156,6 @@ def test_pruning_in_training_uses_the_dense_cell_as_its_twin_and_leaves_no_model
     assert list(study.summary.variant) == ["baseline", "sparse", "dense", "sparse"] and alive == [before] * 3
 
 
-@pytest.mark.slow
 def test_named_configs_are_an_axis_too(short):
     Path("settings.ini").write_text("[full]\nmax_steps = 1\n[lora]\nextends = full\nmethod = lora\n")
     table = qr.sweep(**short, config="full,lora").table
@@ -191,7 +191,6 @@ def test_a_mistake_in_the_call_is_refused_before_any_work(short, mistake, messag
     assert not Path("runs").exists()
 
 
-@pytest.mark.slow
 def test_the_glue_suite_is_averaged_with_and_without_wnli_and_names_what_is_missing(short, real_data):
     for task in ("RTE", "WNLI", "STS-B"):
         shutil.copytree(real_data / "glue" / task, Path("data/glue", task))
@@ -203,7 +202,6 @@ def test_the_glue_suite_is_averaged_with_and_without_wnli_and_names_what_is_miss
     assert len(study.failed) == 6 and "It leaves out cola, sst2" in soup(study).text and "65.7" in soup(study).text
 
 
-@pytest.mark.slow
 def test_a_sweep_that_is_killed_repeats_no_finished_run(short):
     call = short | {"seed": [0, 1, 2], "out": Path("sweep").resolve()}
     process = kills.started("sweep", call, first := Path("first.log").resolve())

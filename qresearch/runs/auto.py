@@ -55,23 +55,21 @@ def _train(spec: RunSpec) -> dict[str, np.ndarray]:
         record = fit_model(replace(spec, place=Path(scratch))).record
     release_memory()
     best = next(entry for entry in record.evaluations if entry.step == record.best_step)
-    return {
-        "score": np.array(best.metrics[str(spec.train.select_by)]),
-        "seconds": np.array(time.perf_counter() - began),
-    }
+    return {"score and seconds": np.array([best.metrics[str(spec.train.select_by)], time.perf_counter() - began])}
 
 
 def _trial(spec: RunSpec) -> dict[str, Any]:
     key, model = [spec.key("train"), asdict(spec.model.hardware)], str(spec.config.model)
     outcome = on_rank_zero(lambda: cached_arrays("trials", key, partial(_train, spec)))
+    score, seconds = outcome["score and seconds"].tolist()
     return {
         "model": model,
         "megabytes": MEGABYTES[model],
         "metric": spec.train.select_by,
-        "score": float(outcome["score"]),
+        "score": score,
         "steps": spec.train.max_steps,
         "rows": len(spec.data.splits.validation or ()),
-        "seconds": float(outcome["seconds"]),
+        "seconds": seconds,
     }
 
 # %% ../../nbs/api/runs/auto.ipynb #95558395
