@@ -65,6 +65,7 @@ def test_the_manuals_parts_and_steps():
     assert variables["before"].interval[0] > 0.25 and list(variables["run"].result["variants"])[1:] == [
         "sparse",
         "int8",
+        "native",
     ]
 
 

@@ -30,7 +30,8 @@ def run_summary(result: RunResult, folder: Path) -> str:
     heading = f"On {result.data.test_rows:,} {split_name(result.data.reported_on)} rows:"
     failures = [f"{name} failed: {reason}" for name, reason in result.failed.items()]
 
-    variant = next((name for name in result.config["quantize"] if name in result.variants), result.main)
+    quantized = [name for name in result.config["quantize"] if name in result.variants]
+    variant = max(quantized, key=lambda name: result.variants[name].examples_per_second, default=result.main)
     command = shlex.join(["qresearch", "export", str(shown(folder)), "OUT", "--variant", variant])
     return "\n".join(
         ["", heading, table, *failures, f"To write {variant} to a new folder OUT that can be moved:", command]

@@ -27,7 +27,7 @@ SHARED = {
 }
 BARE = {"quantize": [], "sparsity_curve": []}
 CALLS = {
-    "run": SHARED | {"lr": 0.01, "method": "lora", "sparsity": 0.5, "pruning": "wanda", "quantize": ["int8"]},
+    "run": SHARED | {"lr": 0.01, "method": "lora", "sparsity": 0.5, "pruning": "wanda", "quantize": ["int8", "native"]},
     "unfinished": SHARED | BARE | {"lr": 0.01, "sparsity": 0.5, "baseline": False},
     "sweep": SHARED | BARE | {"lr": 0.01, "seed": [0, 1]},
     "search": SHARED | BARE | {"space": "lr=1e-3..1e-1:log", "trials": 2, "name": "best"},
