@@ -142,6 +142,8 @@ def api_pages(lessons: list[Path]) -> Iterator[str]:
     for folder in sorted(path for path in API.iterdir() if path.is_dir() and is_source(path)):
         sections = []
         for notebook in filter(is_source, sorted(folder.rglob("*.ipynb"))):
+            if "default_exp" not in notebook.read_text(encoding="utf-8"):  # A lesson that exports nothing.
+                continue
             name = ".".join(notebook.relative_to(API).with_suffix("").parts).removesuffix(".package")
             sections += module_section(import_module(f"qresearch.{name}"), notebook, notebook in lessons)
         yield write(f"api/{folder.name}.md", titled(f"qresearch.{folder.name}", "\n\n".join(sections)))
