@@ -111,7 +111,7 @@ def test_a_stored_dense_run_is_found_although_its_call_named_a_pruning_method():
     request = replace(make_request(call.pop("task"), call), earlier_run=run)
     assert resolve(request).folder == run
     assert resolve(request.changed(pattern="2:4")).folder != run
-    assert resolve(request.changed(quantize=("auto",))).folder != run
+    assert resolve(request.changed(quantize=("auto", "nf4"))).folder != run
 
 
 def test_none_contradicts_a_stored_limit_and_is_told_of_a_stored_rate(short, caplog):
