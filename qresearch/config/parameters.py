@@ -235,6 +235,12 @@ class TrainingParameters(DistillationParameters, LoraParameters):
         "full, lora, qlora, or none to compress or score a fine-tuned model",
     )
     limit: int | None = _field(None, _COUNT, "At most this many rows of each split, sampled by the seed")
+    validation_rows: int | None = _field(
+        None,
+        _COUNT,
+        "Move training rows to the validation set, until it has about this many",
+        see="shrink.md#no-lucky-winners",
+    )
     shots: int | None = _field(
         None, _COUNT, "Train on this many rows of each class, sampled by the seed; a smaller class is taken whole"
     )

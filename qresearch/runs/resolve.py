@@ -20,6 +20,7 @@ from ..config.parameters import BARE, DEFAULT_MODEL, PARAMETERS, PRUNING, QUANTI
 from ..data.splits import assign_splits, sample_rows
 from ..data.task import Task, all_texts
 from ..data.unlabelled import read_unlabelled
+from ..data.validation import with_validation_rows
 from ..models.hardware import detect_hardware
 from ..models.loading import label_order, load_tokenizer
 from ..models.source import Source, find_model
@@ -165,6 +166,7 @@ def _stored_values(request: Request, stored: StoredRun) -> dict[str, Any]:
 # %% ../../nbs/api/runs/resolve.ipynb #f7d4dab7
 def _data(config: Config, task: Task) -> DataSpec:
     splits = assign_splits(task, config.limit, config.seed, config.shots)
+    splits = with_validation_rows(task, splits, config.validation_rows)
     data = DataSpec(task, splits)
     if config.unlabelled:
         held_out = [rows for role, rows in splits.labelled().items() if role != "train"]
