@@ -7,27 +7,23 @@ __all__ = ['SERVING', 'UNSERVED', 'GRAPH_RUNNER', 'STOCK_RUNNER', 'Serving', 'se
            'at_least', 'write_script']
 
 # %% ../../nbs/api/backends/standalone.ipynb #83ab6483
-import inspect
-import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from .pasting import pasted
 from ..config.files import write_text
 from ..data.inputs import checked_inputs, listed_inputs, question_pairs, texts_or_words
-from ..serving.classes import Classifier, MultiLabeller, Scorer
+from ..serving.classes import Classifier, MultiLabeller, Reranker, Scorer
 from ..serving.damage import damage
 from ..serving.language import MaskFiller, Writer
 from ..serving.model import Model, Runner
 from ..serving.spans import SpanFinder
 from ..serving.stock import StockRunner
 from ..serving.tags import TagServer
-from ..serving.tokens import FileTokenizer
 from ..serving.vectors import Encoder
-from ..serving.windows import pool_windows
 
 # %% ../../nbs/api/backends/standalone.ipynb #ec61baf7
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ SERVING = {
     "classification": Serving(Classifier, _texts_or_pairs),
     "regression": Serving(Scorer, _texts_or_pairs),
     "multilabel": Serving(MultiLabeller, _texts_or_pairs),
-    "rerank": Serving(Scorer, _texts_or_pairs),
+    "rerank": Serving(Reranker, _texts_or_pairs),
     "tagging": Serving(TagServer, _words, plain_columns=False, has_offsets=True),
     "embedding": Serving(Encoder, _texts),
     "qa": Serving(SpanFinder, _questions, needs_both_texts=True),
@@ -96,8 +92,6 @@ _SCRIPT = '''"""Answers from the model in this folder. First run `pip install -r
 
 From a program: `from predict import predict`, and `predict(["a text"])`. `details` has the probabilities too.
 """
-
-{imports}
 
 {code}
 
@@ -147,17 +141,9 @@ STOCK_RUNNER = ScriptRunner(StockRunner, "StockRunner(folder)")
 
 
 def predict_script(kind: type[Model], runner: ScriptRunner = GRAPH_RUNNER) -> str:
-    parts = [damage, pool_windows, FileTokenizer, Model, runner.runner, kind]
-    opening = f"{kind.__name__}.from_folder(folder, {runner.opening})"
-    imports = {"import sys", "from functools import cache"}
-    code = []
-    for module in dict.fromkeys(part.__module__ for part in parts):
-        # nbdev puts a mark before each cell. The first two cells are its own, and the third has the imports.
-        _, _, imported, *cells = re.split(r"^# %% .*\n", inspect.getsource(sys.modules[module]), flags=re.M)
-        imports |= {line for line in imported.splitlines() if line and not line.startswith("from .")}
-        code += [cell.strip() for cell in cells]
-    ordered = sorted(imports, key=lambda line: (line.startswith("from"), line))
-    return _SCRIPT.format(imports="\n".join(ordered), code="\n\n\n".join(code), opening=opening)
+    modules = [damage.__module__, runner.runner.__module__, kind.__module__]
+    code = pasted(modules, ["import sys", "from functools import cache"])
+    return _SCRIPT.format(code=code, opening=f"{kind.__name__}.from_folder(folder, {runner.opening})")
 
 # %% ../../nbs/api/backends/standalone.ipynb #3df5437e
 def at_least(package: str) -> str:

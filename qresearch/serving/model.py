@@ -130,6 +130,7 @@ class Model:
 
     has_labels = False
     needs_offsets = False
+    pipeline: str | None = None  # The Hub's name for what it does, which decides its routes in the server.
 
     def __init__(self, about: Mapping[str, Any], labels: list[str], tokenizer: TextTokenizer, runner: Any) -> None:
         self.about = about
@@ -145,6 +146,11 @@ class Model:
         labels = [names[str(index)] for index in range(len(names))] if cls.has_labels and len(names) > 1 else []
         tokenizer = runner.tokenizer(folder) if has_tokenizer(runner) else FileTokenizer(folder)
         return cls(about, labels, tokenizer, runner)
+
+    @property
+    def truncates(self) -> bool:
+        "Whether it drops the tokens of an input beyond `max_length`."
+        return False
 
     def logits(self, ids: list[list[int]], types: list[list[int]]) -> list[np.ndarray]:
         return self.runner.logits(ids, types if self.tokenizer.has_types else None) if ids else []

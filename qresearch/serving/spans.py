@@ -92,6 +92,7 @@ class SpanFinder(Model):
     "An input is a question and its context, as a tuple."
 
     needs_offsets = True
+    pipeline = "question-answering"
 
     def read(self, pairs: list) -> Iterator[tuple[list[ContextWindow], list[np.ndarray]]]:
         "For each question its windows, and their logits."

@@ -125,6 +125,7 @@ class TagServer(Model):
 
     has_labels = True
     needs_offsets = True
+    pipeline = "token-classification"
 
     def word_logits(self, inputs: list) -> Iterator[tuple[list[int], np.ndarray]]:
         "For each input, the numbers of its words that have a token, and their logits."

@@ -22,6 +22,9 @@ def prompted(texts: list[str], kind: str, about: Mapping[str, Any]) -> list[str]
 class Encoder(Model):
     "An input is a text."
 
+    pipeline = "feature-extraction"
+    truncates = True
+
     def encode(self, texts: list[str], kind: str = "query") -> np.ndarray:
         texts, max_length = prompted(texts, kind, self.about), self.about["max_length"]
         if texts and has_tokenizer(self.runner):
