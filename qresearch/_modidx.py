@@ -269,6 +269,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'qresearch/backends/native/build.py'),
                                                  'qresearch.backends.native.build.compiler': ( 'backends/native/build.html#compiler',
                                                                                                'qresearch/backends/native/build.py'),
+                                                 'qresearch.backends.native.build.export_engine': ( 'backends/native/build.html#export_engine',
+                                                                                                    'qresearch/backends/native/build.py'),
                                                  'qresearch.backends.native.build.open_runner': ( 'backends/native/build.html#open_runner',
                                                                                                   'qresearch/backends/native/build.py')},
             'qresearch.backends.native.encoder': { 'qresearch.backends.native.encoder.Fineness': ( 'backends/native/encoder.html#fineness',

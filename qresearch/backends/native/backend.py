@@ -6,7 +6,6 @@
 __all__ = ['FAMILIES', 'Family', 'automatic_variants', 'NativeBackend']
 
 # %% ../../../nbs/api/backends/native/backend.ipynb #b2ed9b0e
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..base import Backend, Quantizer, QuantizerJob, check_agreement, stock_outputs
-from .build import SOURCE, built_library, open_runner
+from .build import built_library, export_engine, open_runner
 from .encoder import ENCODERS, LEAST_SPARSITY, encoder_arrays, encoder_obstacle
 from .file import Arrays, file_bytes, stored_arrays
 from .tiny import TINY_NETWORKS, averager_arrays, averager_obstacle, tiny_arrays, tiny_obstacle
@@ -37,7 +36,7 @@ from ...models.source import Source
 from ...models.static import StaticConfig
 from ...models.static_embedding import StaticEmbeddingConfig
 from ...objectives.base import Objective
-from ...serving.native import LIBRARY_NAME, NATIVE_FILE, NativeRunner
+from ...serving.native import NATIVE_FILE, NativeRunner
 
 # %% ../../../nbs/api/backends/native/backend.ipynb #9314e582
 @dataclass(frozen=True)
@@ -120,9 +119,7 @@ class NativeBackend(Backend):
     @classmethod
     def export(cls, source: Source, draft: Path, name: str) -> None:
         super().export(source, draft, name)
-        shutil.rmtree(draft / "engine", ignore_errors=True)  # That of an earlier export is not known to be ours.
-        shutil.copytree(SOURCE, draft / "engine", copy_function=shutil.copyfile)
-        shutil.copyfile(built_library(), draft / "engine" / LIBRARY_NAME)
+        export_engine(draft)
         if serving := serving_for(source.saved.get("objective"), source.head.server):
             write_script(draft, serving.model, [], _SCRIPT_RUNNER)
 
