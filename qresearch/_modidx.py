@@ -855,6 +855,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'qresearch.config.files.read_stored': ( 'config/files.html#read_stored',
                                                                                 'qresearch/config/files.py'),
                                         'qresearch.config.files.remove': ('config/files.html#remove', 'qresearch/config/files.py'),
+                                        'qresearch.config.files.runtime_file': ( 'config/files.html#runtime_file',
+                                                                                 'qresearch/config/files.py'),
                                         'qresearch.config.files.shown': ('config/files.html#shown', 'qresearch/config/files.py'),
                                         'qresearch.config.files.variant_folder': ( 'config/files.html#variant_folder',
                                                                                    'qresearch/config/files.py'),

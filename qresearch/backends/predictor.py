@@ -28,7 +28,15 @@ from .standalone import SERVING, Serving
 from .table import BACKENDS, backend_of
 from ..config.checksums import check_intact
 from ..config.errors import InputError, cause, listing, suggestion
-from ..config.files import DESCRIPTION, is_for_runtime, read_stored, variant_folder, weight_files, winner_of
+from qresearch.config.files import (
+    DESCRIPTION,
+    is_for_runtime,
+    read_stored,
+    runtime_file,
+    variant_folder,
+    weight_files,
+    winner_of,
+)
 from ..config.values import choice
 from ..data.inputs import checked_inputs
 from ..serving.classes import Classifier, ranked_labels
@@ -94,7 +102,7 @@ def naming_files(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception:
-        for file in folder.glob("*"):
+        for file in sorted({*folder.glob("*"), *weight_files(folder)}):
             try:
                 _read(file)
             except InputError:  # Ours says what is wrong, and that may not be the file.
@@ -130,7 +138,7 @@ def _serve_without_torch(folder: Path, verified: bool) -> Model | None:
         return None
     if not verified:
         check_intact(folder)
-    return serving.model.from_folder(folder, backend.runner(folder / backend.weights, _default_threads()))
+    return serving.model.from_folder(folder, backend.runner(runtime_file(folder, backend.weights), _default_threads()))
 
 
 class Predictor:

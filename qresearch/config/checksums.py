@@ -67,7 +67,7 @@ def own_files(folder: Path) -> list[Path]:
         names = {*checksums, CHECKSUMS, CARD}
     elif (folder / DESCRIPTION).is_file():
         names = {CHECKSUMS, CARD, *filter(_VARIANT_FILES.fullmatch, files)}
-        names |= {file.name for file in weight_files(folder)} & _RUNTIME_FILES
+        names |= {file.relative_to(folder).as_posix() for file in weight_files(folder) if file.name in _RUNTIME_FILES}
     else:
         names = set()
     return [file for name, file in files.items() if name in names]

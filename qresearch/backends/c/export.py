@@ -24,7 +24,7 @@ from ..native.tokenizer import layout, tokenizer_obstacle, tokenizer_tables
 from ..onnx.graph import GRAPH
 from ..predictor import Predictor, folder_of_variant, load
 from ...config.errors import InputError, listing
-from ...config.files import atomic_write, weight_files
+from ...config.files import atomic_write, runtime_file, weight_files
 from ...data.assembly import LABEL_KINDS
 from ...models.embbert import EmbBertConfig
 from ...models.source import find_model
@@ -167,7 +167,7 @@ def c_code(predictor: Predictor, form: CForm, file: Path) -> str:
     "The text of `file`, for an ONNX variant."
     source, about, name = predictor.source, predictor.about, c_name(file)
     skeleton = source.skeleton()
-    layers = GraphLayers(Path(source.location, GRAPH), skeleton)
+    layers = GraphLayers(runtime_file(Path(source.location), GRAPH), skeleton)
     network = form.network(source.config, layers.stored.__getitem__)
     tables = tokenizer_tables(predictor.tokenizer)
     slots = layout(predictor.tokenizer, bool(about.get("paired")))
@@ -208,7 +208,7 @@ def c_code(predictor: Predictor, form: CForm, file: Path) -> str:
 
 # %% ../../../nbs/api/backends/c/export.ipynb #e5031654
 def holds_graph(folder: Path) -> bool:
-    return folder / GRAPH in weight_files(folder)
+    return runtime_file(folder, GRAPH) in weight_files(folder)
 
 
 def _integer_variant(path: str | os.PathLike, variant: str | None) -> Path:
