@@ -77,6 +77,7 @@ class Backend(ABC):
     model: Any  # The runtime's own object.
     network: Any
     device = "cpu"
+    parts: Sequence[Path] = ()  # The folders of the variants that it is made of.
 
     @abstractmethod
     def __init__(self, source: Source, objective: Objective, hardware: Hardware, packing: bool, runner: Any) -> None:

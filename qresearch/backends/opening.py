@@ -21,6 +21,7 @@ from .base import Backend
 from .standalone import SERVING, UNSERVED, Serving, serving_for
 from .table import backend_of, imported
 from ..config.errors import InputError
+from ..config.files import weight_files
 from ..config.messages import quiet
 from ..models.adapters import stored_bytes
 from ..models.hardware import detect_hardware, limited_threads
@@ -82,14 +83,16 @@ class OpenedModel:
         return count_weights(self.backend.weights(), embeddings)
 
     def weight_bytes(self) -> int:
-        objective_files = Path(self.source.location).glob("graph/*.safetensors")
-        return stored_bytes(self.source) + sum(file.stat().st_size for file in objective_files)
+        more = list(Path(self.source.location).glob("graph/*.safetensors"))  # The objective's.
+        more += [file for part in self.backend.parts for file in weight_files(part)]
+        return stored_bytes(self.source) + sum(file.stat().st_size for file in more)
 
     def ship_bytes(self) -> int:
-        folder = self.source.files()[0].parent
+        folder = Path(self.source.location) if self.source.only_predicts else self.source.files()[0].parent
         settings = [
             file
-            for file in (*folder.glob("*"), *folder.glob("graph/*"))
+            for place in (folder, folder / "graph", *self.backend.parts)
+            for file in place.glob("*")
             if file.suffix in (".json", ".txt", ".model", ".jinja") and file.name != "trainer_state.json"
         ]
         return self.weight_bytes() + sum(file.stat().st_size for file in settings)

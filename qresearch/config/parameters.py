@@ -431,6 +431,16 @@ class QuantizingParameters(Parameters):
     keep_sensitive: int = _field(0, whole_number(0), "This many of the most sensitive layers keep more bits")
     qat_steps: int = _field(0, whole_number(0), "Steps of quantization-aware training for int8 and int4")
     qat_lr: float | None = _field(None, POSITIVE, "Its peak learning rate", rule="a quarter of full training's default")
+    cascade: str | None = _field(
+        None,
+        TEXT,
+        "The folder of a slower variant, which answers the rows that the last of quantize is unsure of",
+        see="tiny.md#cascades",
+        is_path=True,
+    )
+    cascade_agreement: float = _field(
+        0.99, SHARE, "The share of the rows that a cascade must pass on, or answer as the baseline does"
+    )
 
 
 @dataclass(frozen=True, init=False)

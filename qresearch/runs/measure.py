@@ -19,11 +19,13 @@ from ..config.files import atomic_write, shown, write_json, write_text
 from ..config.messages import say
 from ..config.migrate import FORMAT
 from ..config.parameters import Config
+from ..data.task import inputs_of
 from ..models.hardware import environment
 from ..models.source import Source
 from ..report.card import model_card
 from ..results.run import ModelChoice, RunResult, SparsityCurve
 from ..results.variants import Measurement
+from .cascade import cascade_stats
 from .choice import MEGABYTES, Choice
 from .describe import caveats, describe_data, describe_model
 from .record import write_inputs
@@ -62,6 +64,8 @@ def _measure_variants(
             measured[name] = measurer.measure(name, predictor)
             measured[name].quantization = variant.quantization
             measured[name].vocabulary = variant.vocabulary
+            if spec.model.slow:
+                measured[name].cascade = cascade_stats(predictor, inputs_of(spec.data.splits.test))
             if name == variants.main and spec.measure.predict_unlabelled:
                 predict_unlabelled(spec, predictor, name, measurer.predictions)
             if len(measured) == 1:

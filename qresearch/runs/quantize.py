@@ -27,6 +27,7 @@ from ..models.source import Source
 from ..models.tokens import texts_as_read
 from ..quantization.vocabulary import trim_vocabulary
 from ..results.variants import Quantization, Recovery, Vocabulary
+from .cascade import make_cascade
 from .defaults import default_lr
 from .spec import RunSpec
 from .variants import Variant, Variants, probe_outputs, surviving
@@ -106,4 +107,10 @@ def quantize(spec: RunSpec, variants: Variants) -> Variants:
             variants.failed[name] = "it is made from trimmed"
         else:
             add(name, make_quantized, start)
+    if spec.model.slow:
+        fast = spec.quantize.quantize[-1]
+        if fast in variants.failed:
+            variants.failed["cascade"] = f"it is made from {fast}"
+        else:
+            add("cascade", partial(make_cascade, baseline=variants.baseline), spec.folder / fast)
     return variants

@@ -26,6 +26,7 @@ from ..models.loading import label_order, load_tokenizer
 from ..models.source import Source, find_model
 from ..models.tiny import TINY, named_model, train_bpe
 from ..objectives.table import OBJECTIVES, finished_model, objective_for
+from .cascade import slow_model
 from .cautions import short_classes, tokens_without_embeddings, unknown_tokens
 from .checks import check_model, check_own_code, check_parameters, check_splits, check_tokenizer
 from .choice import Choice, default_model
@@ -97,6 +98,7 @@ def resolve(request: Request, announce: bool = False) -> RunSpec:
         choice=choice,
         teachers=teachers,
         baseline=baseline,
+        slow=slow_model(config, data, objective),
     )
     cautions += [*hurried_pruning(config, data, model), *request.cautions, *short_classes(config, task)]
     spec = RunSpec(

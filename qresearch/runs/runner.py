@@ -58,7 +58,7 @@ def _check_room(spec: RunSpec) -> None:
 
 
 def _check_overwrite(spec: RunSpec) -> None:
-    sources = [spec.model.source, *spec.model.teachers, spec.model.baseline]
+    sources = [spec.model.source, *spec.model.teachers, spec.model.baseline, spec.model.slow]
     needed = [source.folder for source in sources if source and source.folder] + [Path(spec.config.task).expanduser()]
     doomed = [file.resolve() for file in made_by_run(spec.folder)]
     for path in needed:

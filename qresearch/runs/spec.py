@@ -78,6 +78,7 @@ class ModelSpec:
     choice: Choice | None  # Why this model, if the user named none.
     teachers: tuple[Source, ...]
     baseline: Source | None  # The earlier run that `baseline` names.
+    slow: Source | None  # The variant that `cascade` names.
     _encoded: dict[tuple[str, bool], Examples] = field(default_factory=dict, init=False, repr=False)
 
     def examples(self, rows: Dataset | None, training: bool = False) -> Examples:
@@ -157,7 +158,7 @@ class RunSpec:
     def identity(self) -> Identity:
         "It is worked out at each call, since a file or a registered function may have been edited."
         config, model, task = self.config, self.model, self.data.task
-        sources = [model.source, *model.teachers, *([model.baseline] if model.baseline else [])]
+        sources = [model.source, *model.teachers, *filter(None, [model.baseline, model.slow])]
         names = [name for name in (*model.objective.parameters, "unlabelled") if PARAMETERS[name].is_path]
         files = [Path(config[name]).expanduser() for name in names if config[name]]
         revisions = [source.revision for source in sources] + [content_hash([file]) for file in files if file.is_file()]
@@ -177,7 +178,8 @@ class RunSpec:
         if self.prunes_in_training and "prune" in later:
             later.remove("prune")
         idle = [name for each in later for name in STAGE_PARAMETERS[each]]
-        without_baseline = replace(self, model=replace(self.model, baseline=None))
+        slow = None if "quantize" in later else self.model.slow
+        without_baseline = replace(self, model=replace(self.model, baseline=None, slow=slow))
         return without_baseline.identity().without(*idle, "baseline", "merge").key()
 
     @cached_property

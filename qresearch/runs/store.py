@@ -84,7 +84,7 @@ _OWN_FILES = ("result.json", "README.md", "report.html", "events.jsonl", "tracke
 
 def _variant_names(folder: Path) -> tuple[str, ...]:
     stored = stored_run(folder)
-    return "dense", "sparse", "adapter", "trimmed", *(stored.identity.config["quantize"] if stored else ())
+    return "dense", "sparse", "adapter", "trimmed", "cascade", *(stored.identity.config["quantize"] if stored else ())
 
 
 def checkpoint_files(folder: Path) -> list[Path]:

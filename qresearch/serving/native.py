@@ -177,7 +177,8 @@ class EngineTokenizer(FileTokenizer):
         return [self.runner.token_ids(text.encode()) for text in texts]
 
 # %% ../../nbs/api/serving/native.ipynb #668a048b
-def exported_runner(folder: Path) -> NativeRunner:
+def exported_runner(folder: Path, file: Path | None = None) -> NativeRunner:
+    "With the engine in `folder`, for its own model or for that in `file`."
     library = folder.absolute() / "engine" / LIBRARY_NAME
     try:
         open_library(library)
@@ -187,4 +188,4 @@ def exported_runner(folder: Path) -> NativeRunner:
             f"    cc {' '.join(FLAGS)} -o engine/{LIBRARY_NAME} engine/*.c\n"
             "Without a compiler, run `pip install ziglang`, and put `python -m ziglang` before `cc`."
         ) from None
-    return NativeRunner(folder / NATIVE_FILE, os.cpu_count() or 1, library)
+    return NativeRunner(file or folder / NATIVE_FILE, os.cpu_count() or 1, library)
