@@ -28,6 +28,8 @@ def names_it(value):
 def put_there(found):
     for value in tree_leaves(found):
         if isinstance(value, Tensor):
+            if value.dtype == torch.float64:
+                raise TypeError("A float64 tensor was made on the device, which mps lacks")
             memory_of(value).there = True
     return found
 

@@ -76,7 +76,7 @@ def test_the_stand_in_notices_a_tensor_that_is_left_behind():
     with stand_in():
         there = torch.ones(2, device="mps")
         assert (there * 2).device.type == "mps" and there.cpu().numpy().sum() == 2
-        for fault in (lambda: there + torch.ones(2), there.numpy, lambda: torch.ones(2)[there.bool()]):
+        for fault in (lambda: there + torch.ones(2), there.numpy, there.double, lambda: torch.ones(2)[there.bool()]):
             with pytest.raises((RuntimeError, TypeError), match="the device"):
                 fault()
 

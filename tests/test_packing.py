@@ -94,10 +94,10 @@ def test_the_variable_length_kernel_is_called_as_torch_documents_it(family, monk
     """The kernel needs a GPU, so a plain loop with its signature stands in for it."""
     calls = []
 
-    def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa):
+    def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size):
         calls.append((cu_seq_q.dtype, cu_seq_k.tolist(), max_q, max_k))
         parts = (states.transpose(0, 1).split(cu_seq_q.diff().tolist(), dim=1) for states in (query, key, value))
-        options = {"scale": scale, "is_causal": window_size == (-1, 0), "enable_gqa": enable_gqa}
+        options = {"scale": scale, "is_causal": window_size == (-1, 0)}
         attend = torch.nn.functional.scaled_dot_product_attention
         return torch.cat([attend(*states, **options) for states in zip(*parts, strict=True)], dim=1).transpose(0, 1)
 

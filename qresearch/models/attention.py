@@ -165,6 +165,7 @@ def _bucketed(
 def _has_varlen_kernel(value: Tensor, rate: float) -> bool:
     return (
         value.is_cuda
+        and torch.__version__ >= "2.11"  # Torch compares its version by number.
         and rate == 0
         and value.dtype in (torch.float16, torch.bfloat16)
         and value.shape[-1] % 8 == 0
@@ -180,11 +181,11 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: fl
     offsets = layout.offsets.int()
     longest = int(layout.lengths.max())
     query, key = query.to(value.dtype), key.to(value.dtype)
+    group = query.shape[1] // key.shape[1]
+    if group > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     window = (-1, 0 if layout.causal else -1)
-    grouped = key.shape[1] != query.shape[1]
-    output = varlen_attn(
-        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=window, enable_gqa=grouped
-    )
+    output = varlen_attn(query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=window)
     assert isinstance(output, Tensor)
     return output
 

@@ -24,6 +24,7 @@ from ..config.process import replaced
 from .architectures import ARCHITECTURES, first_position
 from .attention import KeysAndValues, Layout, filler_for, packed_attention
 from .dense import dense_layers, vector_width
+from .four_bit import following_autocast
 from .kernels import fast_kernels, lone_kernels
 from .layers import blocks, evaluating, head_names, unwrap
 from .lora_kernel import fused_lora
@@ -124,6 +125,8 @@ class Network(nn.Module):
                 elif self.matmul:
                     stack.enter_context(fast_kernels(self.model, self.matmul))
                     stack.enter_context(fused_lora(self.model, self.matmul))
+                if self.matmul and self._quantized:
+                    stack.enter_context(following_autocast(self.model))
                 if self.packed:
                     self._lend_attention(stack)
             yield

@@ -29,10 +29,12 @@ from qresearch.sparsity.masks import (
 # %% ../../nbs/api/sparsity/oneshot.ipynb #d797dad5
 def inverse_factor(hessian: Tensor, damping: float = 0.01) -> Tensor:
     "The upper triangular U for which UᵀU is the inverse of the damped `hessian`."
-    damped = hessian.double().clone()
+    place = "cpu" if hessian.device.type == "mps" else hessian.device  # Apple's GPUs have no float64.
+    damped = hessian.to(place).double().clone()
     damped.diagonal().add_(damping * float(damped.diagonal().mean()) or 1e-12)
     reversed_factor = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1)
-    return torch.linalg.solve_triangular(reversed_factor, torch.eye(len(damped)).to(damped), upper=True).float()
+    factor = torch.linalg.solve_triangular(reversed_factor, torch.eye(len(damped)).to(damped), upper=True)
+    return factor.float().to(hessian.device)
 
 # %% ../../nbs/api/sparsity/oneshot.ipynb #caae6c67
 _STRETCH = 128
