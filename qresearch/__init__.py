@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from . import objectives
 from .config.parameters import declare_parameters
 from .config.process import keeping_random_state
+from .config.threads import shorten_spins
 
 if TYPE_CHECKING:
     from qresearch.analyses.outliers import outliers
@@ -117,6 +118,8 @@ _all_ = [
 ]
 
 # %% ../nbs/api/package.ipynb #708047cf
+shorten_spins()
+
 # Each objective's folder declares its own parameters. They are known before any objective is loaded, which takes torch.
 for _file in sorted(Path(objectives.__file__).parent.glob("*/parameters.py")):
     declare_parameters(import_module(f"qresearch.objectives.{_file.parent.name}.parameters").OWN_PARAMETERS)

@@ -1,6 +1,7 @@
 """Runs on an accelerator: a stand-in, or with `make test-gpu` a real one."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from stand_in import stand_in
 
 import qresearch as qr
 from qresearch.cli.main import main
-from qresearch.models.hardware import present_devices
+from qresearch.models.hardware import detect_hardware, present_devices
 
 CASES = [
     {"quantize": "int8,int4", "sparsity": 0.5, "pruning": "sparsegpt", "sparsity_curve": [0.9], "sensitivity": True},
@@ -101,3 +102,13 @@ def test_an_absent_device_is_refused_with_those_present(quick, dense, reviews, c
 
 def test_the_device_is_no_part_of_a_runs_identity(dense):
     assert qr.run(**dense.result["config"] | {"device": "cpu"}) == dense
+
+
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused():
+    gpu = {"is_available": lambda: True, "get_device_name": lambda _: "V100", "get_device_capability": lambda _: (7, 0)}
+    with patch.multiple(torch.cuda, **gpu, get_arch_list=lambda: ["sm_70", "sm_90a"]):
+        assert detect_hardware().gpu == "V100"
+    with patch.multiple(torch.cuda, **gpu, get_arch_list=lambda: ["sm_75", "sm_100", "compute_120"]):
+        with pytest.raises(qr.InputError, match="no kernels for the V100"):
+            detect_hardware()
+        assert detect_hardware("cpu").gpu is None

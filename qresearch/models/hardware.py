@@ -10,6 +10,7 @@ __all__ = ['DTYPES', 'memory_quota', 'usable_threads', 'limited_threads', 'Hardw
 import os
 import platform
 import random
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
@@ -76,7 +77,7 @@ class Hardware:
     def matmul(self) -> str:
         "The faster fp32 kernel: MKL, torch's default, leaves AMD's AVX-512 unused."
         unused = self.device == "cpu" and "AMD" in self.processor and "avx512f" in self.cpu_flags
-        return "onednn" if unused and torch.backends.mkldnn.is_available() else "default"
+        return "onednn" if unused and hasattr(torch.ops.mkldnn, "_linear_pointwise") else "default"
 
     def free_bytes(self, device_map: str | None = None) -> int:
         "The memory that a model may take on its device, or with a `device_map` on all of them."
@@ -125,6 +126,17 @@ def present_devices() -> list[str]:
     return ["cpu", accelerator.type, *numbered]
 
 
+def _check_kernels(device: str) -> None:
+    "torch sees a GPU that is too old for its build, and fails only at the first kernel."
+    major, minor = torch.cuda.get_device_capability(device)
+    built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if built_for and 10 * major + minor < min(built_for):
+        raise InputError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, whose compute "
+            f"capability is {major}.{minor}. Install a torch that is built for CUDA 12.6, or use device='cpu'."
+        )
+
+
 def detect_hardware(device: str = "auto") -> Hardware:
     device = str(device)
     if device == "auto":
@@ -135,6 +147,7 @@ def detect_hardware(device: str = "auto") -> Hardware:
         )
     if not device.startswith("cuda"):
         return Hardware(device, *_processor(), usable_threads())
+    _check_kernels(device)
     gpu = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)[0]
     return Hardware(device, *_processor(), usable_threads(), *gpu)
 
