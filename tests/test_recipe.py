@@ -5,10 +5,16 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 from helpers import assert_same_weights, interrupted_after
 
 import qresearch as qr
+from qresearch.backends.native import build
+from qresearch.backends.native.encoder import encoder_arrays
 from qresearch.config.parameters import Config
+from qresearch.runs.iterative_pruning import engine_obstacle, pruning_rounds
+from qresearch.runs.request import make_request
+from qresearch.runs.resolve import resolve
 from qresearch.runs.sparse_recipe import times_dense
 
 
@@ -78,3 +84,67 @@ def test_where_there_can_be_no_teacher_it_is_refused(corpus, toys):
 def test_a_teacher_that_the_recipe_would_ignore_is_refused(given, dense):
     with pytest.raises(qr.InputError, match="its own dense model"):
         qr.Experiment(**given, pruning="recipe", teacher=dense.path)
+
+
+@pytest.mark.parametrize(
+    "more, message",
+    [
+        ({"sparsity": 0, "embedding_bits": 2}, "for pruning during training"),
+        ({"pruning": "magnitude", "embedding_bits": 2}, "for pruning during training"),
+        ({"prune_embeddings": True, "embedding_bits": 2}, "freezes the embeddings"),
+        ({"trim_to_bytes": 1000}, "Give trim_vocabulary=True"),
+    ],
+)
+def test_embeddings_that_would_not_be_compressed_are_refused(given, more, message):
+    with pytest.raises(qr.InputError, match=message):
+        qr.Experiment(**given | more)
+
+
+def spec_of(parameters):
+    return resolve(make_request(parameters["task"], {name: parameters[name] for name in parameters.keys() - {"task"}}))
+
+
+def embeddings(run, variant="sparse"):
+    return qr.load(run, variant).model.get_input_embeddings().weight
+
+
+@pytest.mark.slow
+def test_a_round_continues_from_the_last_one_and_resumes(quick, dense):
+    first, second, *_ = pruning_rounds(spec_of(quick | {"max_steps": 30}), str(dense.path))
+    shared = quick | {"baseline": dense.path}
+    earlier = qr.run(**shared | first.values | {"model": dense.path})
+    asked = shared | second.values | {"model": earlier.path}
+    with interrupted_after(12):
+        qr.run(**asked, out="killed")
+    later = qr.run(**asked, out="killed")
+    assert later.result["training"]["resumed_from_step"] == 10
+    assert_same_weights(later, qr.run(**asked | {"quantize": []}, out="whole"))
+    assert later.result["variants"]["sparse"]["sparsity"] == pytest.approx(0.9, abs=1e-3)
+    assert later.result["variants"]["native"]["bytes"] < earlier.result["variants"]["native"]["bytes"]
+
+    # The embeddings are quantized once, and the engine's file holds them exactly.
+    assert torch.equal(embeddings(later), embeddings(earlier)) and len(embeddings(later).unique()) < 50
+    stored = qr.load(later, "trimmed").model
+    encoder_arrays(stored, None)
+    assert torch.equal(stored.get_input_embeddings().weight, embeddings(later, "trimmed"))
+
+
+def test_without_a_compiler_the_rounds_make_onnx_files(quick, dense, monkeypatch, tmp_path):
+    monkeypatch.setattr(build, "compiler", lambda: None)
+    monkeypatch.setattr(build, "user_cache_path", lambda name: tmp_path)
+    build.built_library.cache_clear()
+    baseline = spec_of(quick)
+    assert "needs a C compiler" in engine_obstacle(baseline)
+    values = pruning_rounds(baseline, str(dense.path))[0].values
+    assert values["quantize"] == ("int8", "int4") and "embedding_bits" not in values
+
+
+@pytest.mark.slow
+def test_the_vocabulary_is_trimmed_until_the_file_fits(quick, dense, caplog):
+    asked = quick | {"model": dense.path, "method": "none", "trim_vocabulary": True, "quantize": "native"}
+    usual = qr.run(**asked, trim_to_bytes=1000).result["variants"]
+    assert "No vocabulary makes native fit in 1,000 bytes" in caplog.text
+    limit = usual["native"]["bytes"] - 100
+    fitted = qr.run(**asked, trim_to_bytes=limit).result["variants"]
+    assert 0.98 * limit <= fitted["native"]["bytes"] <= limit
+    assert fitted["trimmed"]["vocabulary"]["after"] < usual["trimmed"]["vocabulary"]["after"]

@@ -134,7 +134,7 @@ def make_variant(
     return details
 
 # %% ../../nbs/api/backends/quantizers.ipynb #87c2fb29
-_FOR_RUNS = ("quantize", "trim_vocabulary", "qat_steps", "qat_lr", "cascade", "cascade_agreement")
+_FOR_RUNS = ("quantize", "trim_vocabulary", "trim_to_bytes", "qat_steps", "qat_lr", "cascade", "cascade_agreement")
 _PROBE_CANDIDATES = 64  # The calibration rows among which the probe's three are picked.
 _PROBE = ["Yes.", "These few words only check that the quantized model computes what its source does, 1 row at a time."]
 

@@ -11,7 +11,8 @@ from typing import Any
 
 # %% ../../nbs/api/config/migrate.ipynb #c87c5859
 FORMAT = 2
-_UNSET = """data text text_pair label objective encoding sheet missing_label unannotated split_by split_by_time limit
+_UNSET = """embedding_bits trim_to_bytes
+    data text text_pair label objective encoding sheet missing_label unannotated split_by split_by_time limit
     shots model device_map max_length bits epochs max_steps lr head_lr_factor batch_size class_weights head_start
     freeze_layers lazy_embeddings select_by patience temperature_scaling overlap_loss stride chat_template query_prompt
     document_prompt graph_embeddings teacher_variant unlabelled model_sparsity keep_parameters pruning prune_every

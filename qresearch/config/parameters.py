@@ -389,6 +389,12 @@ class PruningParameters(Parameters):
         _STRUCTURES, several(choice(*_STRUCTURES), 1), "What structured pruning may remove"
     )
     prune_embeddings: bool = _field(False, SWITCH, "Prune the word embeddings too")
+    embedding_bits: float | None = _field(
+        None,
+        number("from 0.5 to 4", lambda value: 0.5 <= value <= 4),
+        "Quantize the word embeddings before pruning in training, and freeze them: the bits for a rare token's weights",
+        see="native.md#smaller-embeddings",
+    )
     prune_start: float = _field(0.05, SHARE, "The share of the steps before the masks start to change")
     prune_end: float = _field(0.7, _FRACTION, "The share of the steps after which they are final")
     prune_every: int | None = _field(
@@ -415,7 +421,12 @@ class QuantizingParameters(Parameters):
         see="deploying.md",
     )
     trim_vocabulary: bool = _field(
-        False, SWITCH, "Drop the tokens that the training texts do not need, and quantize that variant"
+        False, SWITCH, "Drop the tokens that the task is unlikely to need, and quantize that variant"
+    )
+    trim_to_bytes: int | None = _field(
+        None,
+        whole_number(1, 2**53),
+        "Trim the vocabulary further, until the smallest variant's weights take at most this",
     )
     input_scales: str = _field(
         "auto",

@@ -207,6 +207,10 @@ def check_tokenizer(
     obstacle = config.trim_vocabulary and trimming_obstacle(tokenizer)
     if obstacle:
         raise InputError(f"The vocabulary of {source.location} cannot be trimmed: {obstacle}. Leave that out.")
+    if config.trim_to_bytes and not config.trim_vocabulary:
+        raise InputError(
+            "trim_to_bytes says how far to trim the vocabulary. Give trim_vocabulary=True, or leave it out."
+        )
     if source.new_rows and not config.trains:
         raise InputError(
             "New tokens have to be learnt, but method is 'none'. Leave out new_tokens and chat_template, or train."

@@ -13,43 +13,21 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from ..backends.base import check_agreement, stock_outputs
 from ..backends.quantizers import make_variant
-from ..config.checksums import sealed_write
-from ..config.messages import say
 from ..config.parameters import TrainingParameters
 from ..data.splits import sample_rows
-from ..data.task import all_texts
-from ..models.compact import is_compact
 from ..models.heads import network_for
-from ..models.loading import fitted_tokenizer, load_model, load_tokenizer, save_model
+from ..models.loading import load_model, load_tokenizer
 from ..models.source import Source
-from ..models.tokens import texts_as_read
-from ..quantization.vocabulary import trim_vocabulary
-from ..results.variants import Quantization, Recovery, Vocabulary
+from ..results.variants import Quantization, Recovery
 from .cascade import make_cascade
 from .defaults import default_lr
 from .spec import RunSpec
-from .variants import Variant, Variants, probe_outputs, surviving
+from .trimming import make_trimmed
+from .variants import Variant, Variants, surviving
 from ..sparsity.masks import Masks
 from ..training.distillation import TeacherOutputs, run_teacher
 from ..training.fit import Job, fit
-
-# %% ../../nbs/api/runs/quantize.ipynb #f3c2f269
-def _trim(spec: RunSpec, source: Source, out: Path) -> Variant:
-    say("Trimming the vocabulary")
-    objective, model = spec.model.objective, load_model(source)
-    texts = texts_as_read(spec.model.tokenizer, all_texts(spec.data.splits.train))
-    texts += source.saved.get("prompts", {}).values()
-    before = probe_outputs(spec, model)
-    tokenizer = fitted_tokenizer(trim_vocabulary(model, load_tokenizer(source), texts), source)
-    with sealed_write(out) as draft:
-        save_model(draft, model, tokenizer, source.saved, compact=is_compact(Path(source.location)))
-        objective.save(draft)
-    rows = replace(spec.model, tokenizer=tokenizer).probe(spec.data.splits)
-    after = stock_outputs(objective, load_model(spec.model.saved(out)), rows)
-    check_agreement("The trimmed model", after, before, "Leave out trim_vocabulary.")
-    return Variant(out, vocabulary=Vocabulary(before=source.config.vocab_size, after=len(tokenizer)))
 
 # %% ../../nbs/api/runs/quantize.ipynb #59b429fb
 def _train_aware(spec: RunSpec, source: Source, checkpoints: Path, simulated: PreTrainedModel, kept: Masks) -> Recovery:
@@ -100,7 +78,7 @@ def quantize(spec: RunSpec, variants: Variants) -> Variants:
 
     start = variants.last
     if spec.quantize.trim_vocabulary:
-        add("trimmed", _trim, start)
+        add("trimmed", partial(make_trimmed, make_quantized=make_quantized), start)
         start = spec.folder / "trimmed"
     for name in spec.quantize.quantize:
         if "trimmed" in variants.failed:

@@ -23,6 +23,7 @@ from ..models.source import BUILT_IN, Source
 from ..objectives.base import Supervised
 from ..objectives.parts.rows import Examples
 from ..objectives.parts.state import About
+from ..quantization.embeddings import freeze_quantized
 from ..results.run import read_result
 from ..results.training import Student, Training, no_training
 from ..results.variants import Structure
@@ -65,6 +66,10 @@ def training_job(
     trained = add_lora(start.model, config, new_rows) if config.uses_lora else start.model
     # Structured pruning has cut the matrices that the inherited masks were for.
     inherited = inherited_masks(trained) if pruning.pattern == "structured" else start.inherited
+    if pruning.embedding_bits:
+        table = trained.get_input_embeddings()
+        freeze_quantized(table, rows.tokens.flat.fields["input_ids"], pruning.embedding_bits)
+        inherited = {name: kept for name, kept in inherited.items() if trained.get_submodule(name) is not table}
     if config.freeze_layers:
         freeze_below(trained, config.freeze_layers, embeddings=not new_rows)
 

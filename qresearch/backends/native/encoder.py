@@ -25,6 +25,7 @@ from ...models.dense import dense_layers
 from ...models.heads import CLASSIFIER, EMBEDDER, SPAN_FINDER, TAGGER, head_of
 from ...models.layers import blocks, output_layer
 from ...models.networks import can_pack
+from ...quantization.embeddings import Grid, grid_of
 from ...sparsity.census import count_weights
 
 # %% ../../../nbs/api/backends/native/encoder.ipynb #c9df4485
@@ -185,16 +186,22 @@ class _Writer:
         self.arrays["shift", self.norm_count] = norm.bias.half().numpy()
         self.norm_count += 1
 
-    def words(self, common_ids: np.ndarray | None) -> None:
-        weight = self.model.get_input_embeddings().weight
+    def word_grid(self, weight: Tensor, common_ids: np.ndarray | None) -> Grid:
         is_rare = torch.zeros(len(weight), dtype=torch.bool)
         if common_ids is not None:
             is_rare = torch.from_numpy(~np.isin(np.arange(len(weight)), common_ids))
         tiers = (self.fineness.words, self.fineness.rare_words)
         steps = [step_for(weight, fineness, largest_code=127) for fineness in tiers]  # The engine keeps them as bytes.
-        self.arrays |= {"embedding_width": weight.shape[1], "tiers": len(tiers)}
-        self.table(is_rare[:, None].to(torch.int16), 1.0)
-        for step, members in zip(steps, (~is_rare, is_rare), strict=True):
+        return Grid(is_rare.long(), steps)
+
+    def words(self, common_ids: np.ndarray | None) -> None:
+        "A table that was quantized before training is stored exactly."
+        weight = self.model.get_input_embeddings().weight
+        grid = grid_of(weight) or self.word_grid(weight, common_ids)
+        self.arrays |= {"embedding_width": weight.shape[1], "tiers": len(grid.steps)}
+        self.table(grid.tiers[:, None].to(torch.int16), 1.0)
+        for tier, step in enumerate(grid.steps):
+            members = grid.tiers == tier
             rows = weight[members]
             self.table(quantized(rows, step).codes, step)
             weight[members] = rows
