@@ -60,5 +60,6 @@ def test_a_run_and_each_variant_have_a_model_card_with_the_measured_numbers(dens
     _, front, card = (dense.path / "int8/README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(front)["tags"] == ["qresearch", "classification"]
     assert f"| int8 | {100 * dense.result['variants']['int8']['metrics']['accuracy']:.1f} |" in card
-    assert "negative, positive" in card and "python predict.py" in card
-    assert card.replace(": int8", "").partition("## Use")[0] in (dense.path / "README.md").read_text()
+    opening, _, rest = card.partition("## Scores")
+    assert "negative, positive" in rest and "python predict.py" in opening and "python serve.py" in opening
+    assert rest in (dense.path / "README.md").read_text()

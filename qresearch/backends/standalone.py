@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .pasting import pasted
+from .server_files import SERVER_PACKAGES, write_server
 from ..config.files import write_text
 from ..data.inputs import checked_inputs, listed_inputs, question_pairs, texts_or_words
 from ..serving.classes import Classifier, MultiLabeller, Reranker, Scorer
@@ -136,7 +137,7 @@ class ScriptRunner:
     opening: str
 
 
-GRAPH_RUNNER = ScriptRunner(Runner, 'Runner(folder / "model.onnx")')
+GRAPH_RUNNER = ScriptRunner(Runner, 'Runner(folder / "model.onnx", asked_threads())')
 STOCK_RUNNER = ScriptRunner(StockRunner, "StockRunner(folder)")
 
 
@@ -158,4 +159,6 @@ def write_script(folder: Path, kind: type[Model], packages: list[str], runner: S
         return
     packages = [*packages, "numpy", "tokenizers>=0.23,<1" if kind.needs_offsets else "tokenizers>=0.23,<2"]
     write_text(folder / "predict.py", predict_script(kind, runner))
-    write_text(folder / "requirements.txt", "".join(f"{package}\n" for package in packages))
+    write_server(folder)
+    lines = ["# For predict.py and serve.py", *packages, "# Only for serve.py", *SERVER_PACKAGES]
+    write_text(folder / "requirements.txt", "".join(f"{line}\n" for line in lines))

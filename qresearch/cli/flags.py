@@ -16,6 +16,7 @@ import qresearch
 from ..backends.decoding import DECODING
 from ..config.errors import InputError
 from ..config.parameters import PARAMETERS, SECTIONS, check_names
+from ..serving.http.settings import setting_flags
 
 # %% ../../nbs/api/cli/flags.ipynb #90431d77
 _SWITCH: dict[str, Any] = {"nargs": "?", "const": "true"}  # Alone, or with true or false.
@@ -138,10 +139,13 @@ def _add_notebook_flags(command: Command, flags: NotebookFlags) -> None:
 _VARIANT = "Such as int8; default: sparse if there is one, else dense"
 
 
-def _add_loading_flags(command: Command, is_for_writing: bool) -> None:
+def _add_loading_flags(command: Command) -> None:
     command.flag("variant", _VARIANT)
     command.parameter("device", "Loading")
     command.flag("trust_remote_code", PARAMETERS["trust_remote_code"].meaning, "Loading", action="store_true")
+
+
+def _add_decoding_flags(command: Command, is_for_writing: bool) -> None:
     for name, (_, meaning) in DECODING.items():
         command.flag(name, meaning, "Writing text", is_for_writing, action="append" if name == "stop" else "store")
 
@@ -158,7 +162,15 @@ def _add_predict_flags(command: Command) -> None:
     command.parameter("text_pair")
     command.flag("encoding", "The file's encoding, such as cp1250", "Reading the file")
     command.parameter("sheet", "Reading the file")
-    _add_loading_flags(command, is_for_writing=False)
+    _add_loading_flags(command)
+    _add_decoding_flags(command, is_for_writing=False)
+
+
+def _add_serve_flags(command: Command) -> None:
+    command.argument("model", "The folder of a run or an exported model, or of a shrink study")
+    _add_loading_flags(command)
+    for name, keywords in setting_flags().items():
+        command.flag(name, keywords.pop("help"), **keywords)
 
 
 def _parser(show_all: bool) -> tuple[argparse.ArgumentParser, dict[str, Command]]:
@@ -189,10 +201,13 @@ def _parser(show_all: bool) -> tuple[argparse.ArgumentParser, dict[str, Command]
     export.flag("variant", f"{_VARIANT}. For GGUF: f16, q8_0 or q4_0")
     export.flag("overwrite", "Replace an earlier export", action="store_true")
 
+    _add_serve_flags(command("serve", "Serve a model over HTTP", "model "))
+
     chat = command("chat", "Talk with a chat run in the terminal", "run ")
     chat.argument("run", "The run's folder")
     chat.flag("system", "A system prompt")
-    _add_loading_flags(chat, is_for_writing=True)
+    _add_loading_flags(chat)
+    _add_decoding_flags(chat, is_for_writing=True)
 
     compare = command("compare", "Compare finished runs; print the report's path", "run [run ...] ")
     compare.argument("paths", "The runs' folders, or a folder of runs", nargs="+", metavar="run")

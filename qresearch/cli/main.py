@@ -86,6 +86,12 @@ def _chat(**flags: Any) -> None:
     chat(**flags)
 
 
+def _serve(**flags: Any) -> None:
+    from qresearch.cli.serve import serve
+
+    serve(**flags)
+
+
 def _export(**flags: Any) -> None:
     if "out" not in flags:
         raise InputError("Name the new folder: qresearch export RUN OUT.")
@@ -113,6 +119,7 @@ _COMMANDS: dict[str, Callable[..., object]] = {
     "outliers": _outliers,
     "predict": _predict,
     "export": _export,
+    "serve": _serve,
     "chat": _chat,
     "compare": _compare,
     "runs": _runs,

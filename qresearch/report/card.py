@@ -95,12 +95,22 @@ def _limits(result: RunResult) -> list[str]:
     return [*limits, "The terms of the starting model and of the data apply to it."]
 
 
-def _use(has_script: bool) -> str:
-    if has_script:
-        return markdown_code('pip install -r requirements.txt\npython predict.py "A text to answer"', "sh")
-    return markdown_code(
-        'import qresearch as qr\n\nmodel = qr.load(".")  # This folder\nmodel.predict([...])', "python"
-    )
+def _example(result: RunResult) -> str:
+    "An argument that the folder's predict.py takes, for a shell."
+    return r"$'A first text\tA second text'" if "text_pair" in result.data.columns else '"A text to answer"'
+
+
+def _use(result: RunResult, has_script: bool) -> str:
+    if not has_script:
+        code = 'import qresearch as qr\n\nmodel = qr.load(".")  # This folder\nmodel.predict([...])'
+        return markdown_code(code, "python")
+    lines = [
+        "pip install -r requirements.txt",
+        f"python predict.py {_example(result)}",
+        "python serve.py  # Then open http://127.0.0.1:8080",
+    ]
+    container = "In a container: `docker build -t model . && docker run --rm -p 127.0.0.1:8080:8080 model`."
+    return markdown_code("\n".join(lines), "sh") + f"\n\nRun these in this folder. They need no qresearch. {container}"
 
 
 def _bullets(items: list[str]) -> str:
@@ -108,15 +118,15 @@ def _bullets(items: list[str]) -> str:
 
 
 def model_card(result: RunResult, variant: str | None = None, has_script: bool = False) -> str:
-    "`has_script` says that the folder has a predict.py."
+    "`has_script` says that the folder has a predict.py. The card opens with the lines that run it."
     title = f"{_name(result.model)} on {result.data.name}"
     parts = [
         f"---\n{yaml.safe_dump(_metadata(result, variant or result.main), sort_keys=False)}---",
         "# " + markdown_text(f"{title}: {variant}" if variant else title),
+        _use(result, has_script),
+        "## Scores",
         markdown_text(verdict(result)),
         _scores(result).rstrip(),
-        "## Use",
-        _use(has_script),
         "## How it was made",
         _bullets(_facts(result)),
         markdown_code(_call(result), "python"),

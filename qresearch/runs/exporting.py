@@ -11,8 +11,9 @@ import shutil
 from pathlib import Path
 
 from ..backends.predictor import Predictor, existing_folder, folder_of_variant, naming_files
+from ..backends.server_files import SERVER_FILES
 from ..backends.table import FILE_FORMATS, backend_of, imported
-from ..config.checksums import CARD, sealed_write
+from ..config.checksums import CARD, own_files, sealed_write
 from ..config.errors import InputError
 from ..config.files import DESCRIPTION, is_occupied, write_text
 from ..config.values import SWITCH
@@ -30,6 +31,10 @@ def _check_target(target: Path, folder: Path, overwrite: bool) -> None:
         raise InputError(f"{target} is not empty, and holds no exported model to replace. Choose another folder.")
     if not overwrite:
         raise InputError(f"{target} is not empty. Choose another folder, or replace its model with overwrite=True.")
+    ours = own_files(target)
+    for name in SERVER_FILES:
+        if (target / name).exists() and target / name not in ours:
+            raise InputError(f"The export would replace {target / name}, which may be your own. Move it first.")
 
 
 def _write_card(folder: Path, draft: Path) -> None:
@@ -60,9 +65,10 @@ def export(
     path: str | os.PathLike, out: str | os.PathLike, variant: str | None = None, overwrite: bool = False
 ) -> Path:
     """Write a run's variant, or the winner of a `shrink` study, to the new folder `out`: a stock checkpoint, an adapter
-    for peft or an ONNX folder, with its card, `predict.py` and `requirements.txt`. An `out` that ends in `.c` gets a
-    tiny or static model as C, with a header beside it. One that ends in `.gguf` gets a language model for llama.cpp,
-    as the `variant` `f16`, `q8_0` or `q4_0`. `overwrite=True` replaces an earlier export."""
+    for peft or an ONNX folder, with its card, `predict.py`, `serve.py`, `requirements.txt` and a Dockerfile. An `out`
+    that ends in `.c` gets a tiny or static model as C, with a header beside it. One that ends in `.gguf` gets a
+    language model for llama.cpp, as the `variant` `f16`, `q8_0` or `q4_0`. `overwrite=True` replaces an earlier
+    export."""
     target = Path(out).expanduser()
     overwrite = SWITCH.checked("overwrite", overwrite)
     existing_folder(path)

@@ -15,7 +15,7 @@ from pathlib import Path
 # %% ../../nbs/api/serving/damage.ipynb #f0109342
 CHECKSUMS = "checksums.json"
 # Users edit these, to rename the labels or to rebuild the engine. Only the configs are needed to load the model.
-_EDITED = re.compile(r"README\.md|requirements\.txt|\w+\.py|engine/.+|(base/)?(adapter_)?config\.json")
+_EDITED = re.compile(r"README\.md|requirements\.txt|Dockerfile|\w+\.py|engine/.+|(base/)?(adapter_)?config\.json")
 
 
 def checksum_of(file: Path) -> int:
