@@ -103,7 +103,7 @@ def test_a_classifier_answers_as_predict_does(dense, variant):
 
 
 def test_the_hubs_client_classifies(client, dense):
-    hub = InferenceClient(client.url, token="unused")
+    hub = InferenceClient(client.url, provider="hf-inference", token="unused")
     (best,) = hub.text_classification("good good", top_k=1)
     assert [best.label] == qr.load(dense, "int8").predict(["good good"])
     assert len(hub.text_classification("good good")) == 2 and hub.health_check()
