@@ -8,7 +8,6 @@ __all__ = ['SERVER_FILES', 'SERVER_PACKAGES', 'write_server']
 # %% ../../nbs/api/backends/server_files.ipynb #47385824
 from pathlib import Path
 
-import qresearch
 from .pasting import pasted
 from ..config.files import write_text
 from ..serving.native import FLAGS
@@ -31,7 +30,7 @@ def main() -> None:
         folder = Path(__file__).resolve().parent
         sys.path.insert(0, str(folder))
         model = import_module("predict").load()
-        run_server(ServedModel(folder.name, {version!r}, model, model, model.answers), settings, listener)
+        run_server(ServedModel(folder.name, model, model, model.answers), settings, listener)
 
 
 if __name__ == "__main__":
@@ -65,7 +64,7 @@ ENTRYPOINT ["python", "serve.py", "--host", "0.0.0.0"]
 def write_server(folder: Path) -> None:
     imports = ["from importlib import import_module", "from pathlib import Path"]
     code = pasted(["qresearch.serving.http.app"], imports)
-    write_text(folder / "serve.py", _SERVE.format(code=code, version=qresearch.__version__))
+    write_text(folder / "serve.py", _SERVE.format(code=code))
     if (folder / "engine").is_dir():
         dockerfile = _DOCKERFILE.format(engine_stage=_ENGINE_STAGE, copy_engine=_COPY_ENGINE)
     else:

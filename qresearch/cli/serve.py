@@ -9,7 +9,6 @@ __all__ = ['served_model', 'serve']
 from pathlib import Path
 from typing import Any
 
-import qresearch
 from ..backends.predictor import Predictor, folder_of_variant, load
 from ..backends.standalone import SERVING
 from ..config.errors import InputError
@@ -25,7 +24,7 @@ def served_model(predictor: Predictor, folder: Path) -> ServedModel:
         raise InputError(f"{folder} is a model for {objective}, which the server has no route for. Use qr.load.")
     folder = folder.resolve()
     name = f"{folder.parent.name}/{folder.name}" if (folder.parent / "result.json").is_file() else folder.name
-    return ServedModel(name, qresearch.__version__, predictor.served, predictor, predictor.predict_details)
+    return ServedModel(name, predictor.served, predictor, predictor.predict_details)
 
 
 def serve(

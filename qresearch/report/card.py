@@ -37,7 +37,7 @@ def _scores(result: RunResult) -> str:
 
 
 def _metadata(result: RunResult, variant: str) -> dict[str, Any]:
-    dataset = re.sub(r"[^\w.-]+", "-", result.data.name)  # Some viewers show the metadata as Markdown.
+    dataset = re.sub(r"[^\w.-]+", "-", result.data.name, flags=re.ASCII)  # The Hub allows no more in a dataset's type.
     pipeline = report_of(result).pipeline_tag
     scores = {
         "task": {"type": pipeline},

@@ -66,7 +66,8 @@ class Runner:
         self.threads = threads
         self.session = start_session(file, threads)
         self.inputs = [node.name for node in self.session.get_inputs()]
-        self.output = self.session.get_outputs()[0].name
+        outputs = [node.name for node in self.session.get_outputs()]
+        self.output = "sentence_embedding" if "sentence_embedding" in outputs else outputs[0]
 
     def __reduce__(self) -> tuple:
         return type(self), (self.file, self.threads)

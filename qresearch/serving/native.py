@@ -23,6 +23,7 @@ from typing import Any
 
 import numpy as np
 
+from .model import asked_threads
 from .tokens import FileTokenizer
 
 # %% ../../nbs/api/serving/native.ipynb #5dee365f
@@ -188,4 +189,4 @@ def exported_runner(folder: Path, file: Path | None = None) -> NativeRunner:
             f"    cc {' '.join(FLAGS)} -o engine/{LIBRARY_NAME} engine/*.c\n"
             "Without a compiler, run `pip install ziglang`, and put `python -m ziglang` before `cc`."
         ) from None
-    return NativeRunner(file or folder / NATIVE_FILE, os.cpu_count() or 1, library)
+    return NativeRunner(file or folder / NATIVE_FILE, asked_threads() or os.cpu_count() or 1, library)

@@ -108,7 +108,7 @@ def make_app(served: ServedModel, settings: Settings) -> Starlette:
     gets = {
         "/health": lambda: _json({"status": "ok"}),
         "/info": lambda: _json(server_info(service, routes)),
-        "/openapi.json": lambda: _json(openapi(routes, served.name, served.version)),
+        "/openapi.json": lambda: _json(openapi(routes, served.name)),
         "/docs": lambda: _page(DOCS_PAGE),
         "/": lambda: _page(TRY_PAGE),
     }

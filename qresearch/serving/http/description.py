@@ -15,6 +15,9 @@ from .routes import ModelRoute
 from .service import Service
 
 # %% ../../../nbs/api/serving/http/description.ipynb #8c2e5c9b
+_API_VERSION = "1.0.0"
+
+
 def _model_type(model: Any, paths: list[str]) -> dict[str, Any]:
     if "/embed" in paths:
         return {"embedding": {"pooling": model.about["pooling"]["mode"]}}
@@ -50,7 +53,7 @@ def server_info(service: Service, routes: list[ModelRoute]) -> dict[str, Any]:
         "max_client_batch_size": settings.max_texts,
         "auto_truncate": settings.auto_truncate,
         "tokenization_workers": 1,
-        "version": service.served.version,
+        "version": _API_VERSION,
         "objective": model.about["objective"],
         "labels": model.labels,
         "input_names": _input_names(model),
@@ -76,7 +79,7 @@ def _json_of(schema: dict[str, Any]) -> dict[str, Any]:
     return {"content": {"application/json": {"schema": schema}}}
 
 
-def openapi(routes: list[ModelRoute], name: str, version: str) -> dict[str, Any]:
+def openapi(routes: list[ModelRoute], name: str) -> dict[str, Any]:
     components: dict[str, Any] = {}
 
     def content(kind: Any) -> dict[str, Any]:
@@ -100,7 +103,7 @@ def openapi(routes: list[ModelRoute], name: str, version: str) -> dict[str, Any]
         paths[path] = {"get": {"summary": summary, "responses": {"200": answer}}}
     return {
         "openapi": "3.1.0",
-        "info": {"title": name, "version": version},
+        "info": {"title": name, "version": _API_VERSION},
         "paths": paths,
         "components": {"schemas": components},
     }

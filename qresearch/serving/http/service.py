@@ -22,7 +22,6 @@ class ServedModel:
     "In an exported folder `model` is its own `predictor`. With qresearch, a `Predictor` sets torch up for each call."
 
     name: str
-    version: str  # Of qresearch.
     model: Any  # One of `serving`'s classes.
     predictor: Any  # Has the model's `outputs` or `encode`.
     details: Callable[[list], list[dict[str, Any]]]
