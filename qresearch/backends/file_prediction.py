@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ from ..data.formats.label_studio import with_task_data
 from ..data.formats.streams import ABSENT, Reading, Row, RowStream
 from ..data.formats.table import Caveat, Table, cell_text, tidy
 from ..data.formats.writers import TEXT_WRITERS, WRITERS, check_fits_sheet, free_name, write_rows
+from ..serving.abstention import Abstention
 from ..serving.tokens import mended
 
 if TYPE_CHECKING:
@@ -132,6 +134,17 @@ def _announce(stream: RowStream, inputs: _Inputs, survey: _Survey) -> None:
         say(f"{stream.source} holds halves of characters (lone surrogates), read and written as \ufffd.", warning=True)
 
 
+def _say_abstained(reasons: Counter[str | None], rule: Abstention) -> None:
+    "A share well above that of the test set is the sign that the texts have drifted."
+    rows = reasons.total()
+    abstained = rows - reasons[None]
+    usual = "" if rule.test_share is None else f", against {rule.test_share:.1%} of the test set"
+    say(
+        f"Abstained on {abstained:,} of {rows:,} rows ({abstained / rows:.1%}{usual}): "
+        f"{reasons['uncertain']:,} uncertain, and {reasons['unfamiliar']:,} unlike the training texts"
+    )
+
+
 def _with_top_type(stream: RowStream) -> RowStream:
     "Parquet needs to be told the type of the last column, the likeliest classes."
     import pyarrow as pa
@@ -150,11 +163,15 @@ def _with_predictions(
     survey = _survey(stream, inputs, for_sheet=out_ending == ".xlsx")
     _announce(stream, inputs, survey)
     keys = ["prediction", "probability"] if predictor.has_probability else ["prediction"]
+    rule = Abstention.of(predictor.about)
+    if rule:
+        keys.append("abstained")
     if top_k:
         keys.append("top")
 
     def rows() -> Iterator[Row]:
         done, reported_at = 0, time.monotonic()
+        reasons: Counter[str | None] = Counter()
         for batch in stream.batches(predictor.serving.batch_rows):
             if survey.has_surrogates:
                 batch = mended(batch)
@@ -162,11 +179,14 @@ def _with_predictions(
             details = iter(predictor.predict_details([each for each in asked if each is not None], top_k, **decoding))
             for (line, values), each in zip(batch, asked, strict=True):
                 prediction = {} if each is None else next(details)
+                reasons[prediction.get("abstained")] += 1
                 yield line, values + [prediction.get(key) for key in keys]
             done += len(batch)
             if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS or done == survey.rows > len(batch):
                 say(f"{done:,} of {survey.rows:,} rows ({100 * done // survey.rows}%)")
                 reported_at = time.monotonic()
+        if rule and done:
+            _say_abstained(reasons, rule)
 
     names = mended(stream.names) + [free_name(key, stream.names) for key in keys]
     predicted, headers = replace(stream, names=names, rows=rows), list(map(tidy, stream.names))
@@ -264,7 +284,8 @@ def predict_file(
 ) -> "pd.DataFrame":
     """The rows of `file` with `prediction` and, for classes, `probability` added; also written to `out`, if given.
     An existing `out` is replaced only with `overwrite`. `top_k` adds `top`, that many of the likeliest classes, each
-    as `(label, probability)`. A model that writes text, or an embedder, takes the options of `predict`."""
+    as `(label, probability)`. A model made with `min_precision` adds `abstained`, the reason for an empty prediction.
+    A model that writes text, or an embedder, takes the options of `predict`."""
     checked_decoding({name: value for name, value in decoding.items() if name != "kind"})
     target = None if out is None else Path(out).expanduser()
     loading: dict[str, Any] = {"variant": variant, "trust_remote_code": trust_remote_code, "device": device}

@@ -39,7 +39,7 @@ from qresearch.config.files import (
 )
 from ..config.values import choice
 from ..data.inputs import checked_inputs
-from ..serving.classes import Classifier, ranked_labels
+from ..serving.classes import Classifier
 from ..serving.language import Decoding, Writer
 from ..serving.model import Model
 from ..serving.vectors import Encoder
@@ -323,8 +323,7 @@ class Predictor:
 
     def _top_answers(self, inputs: Any, top_k: int) -> list[dict[str, Any]]:
         if isinstance(self.served, Classifier) and not self._answers_itself:
-            ranked = ranked_labels(self.outputs(inputs), self.labels, top_k)
-            return [{"prediction": top[0][0], "probability": top[0][1], "top": top} for top in ranked]
+            return self._serve("answers", inputs, top_k)
         self.objective.top_answers(np.zeros((0, 1)), 1)  # Refused, if there are no classes.
         outputs = self.outputs(inputs)
         ranked = self.objective.top_answers(outputs, top_k)
@@ -332,7 +331,8 @@ class Predictor:
 
     def predict_details(self, inputs: Any, top_k: int | None = None, **decoding: Any) -> list[dict[str, Any]]:
         """For each input its `prediction`; for a class also its `probability`, and for a span its `start`. `top_k` adds
-        `top`, that many of the likeliest classes, each as `(label, probability)`. `decoding` is as for `predict`."""
+        `top`, that many of the likeliest classes, each as `(label, probability)`. A model made with
+        `min_precision` adds `abstained`: `uncertain`, `unfamiliar` or `None`. `decoding` is as for `predict`."""
         inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
         kind = decoding.pop("kind", None)
         if kind is not None and not (top_k or decoding):

@@ -26,6 +26,9 @@ def run_summary(result: RunResult, folder: Path) -> str:
             "size (MB)": megabytes(model.size),
             "rows/s": speed(model.examples_per_second),
         }
+        if model.abstention and model.abstention.precision:
+            rows[name]["answered (%)"] = points(model.abstention.coverage.value)
+            rows[name]["precision (%)"] = points(model.abstention.precision.value)
     table = pd.DataFrame.from_dict(rows, orient="index").to_string(col_space=10)
     heading = f"On {result.data.test_rows:,} {split_name(result.data.reported_on)} rows:"
     failures = [f"{name} failed: {reason}" for name, reason in result.failed.items()]

@@ -466,6 +466,12 @@ class MeasuringParameters(Parameters):
     selection_only: bool = _field(
         False, SWITCH, "Score on the validation set, and leave the test set out: for your own tuning"
     )
+    min_precision: float | None = _field(
+        None,
+        number("a share between 0 and 1 (0.95 means 95%)", lambda value: 0 < value < 1),
+        "For classification: abstain where needed, so that this share of the answers is right",
+        see="checking.md#abstaining",
+    )
     measure_on: str = _field(
         "auto", choice("auto", "cpu"), "cpu scores and times every variant on the CPU, where int8 and int4 always run"
     )

@@ -9,6 +9,7 @@ __all__ = ['effect', 'against_original', 'verdict', 'variants_table', 'all_score
 from collections.abc import Mapping
 
 from ..objectives.table import report_of
+from .abstention import coverage_sentence
 from .page import Html, bullets, headline, join, note, table
 from qresearch.report.style import (
     change_cell,
@@ -104,7 +105,9 @@ def verdict(result: RunResult) -> str:
                 f"{name} has {variant.size / reference.size:.0%} of its size, {times(variant.speedup)} its speed "
                 f"and {effect(variant.difference, result.main_metric)}"
             )
-    return "; ".join(clauses) + "." + against_original(result.model, result.variants) + _better_reference(result)
+    text = "; ".join(clauses) + "." + against_original(result.model, result.variants) + _better_reference(result)
+    coverage = result.main_variant.abstention
+    return f"{text} {coverage_sentence(result.main, coverage, result.config['min_precision'])}" if coverage else text
 
 # %% ../../nbs/api/report/answer.ipynb #cf1a1244
 def _costs(variant: Measurement, reference: Measurement) -> list[str]:

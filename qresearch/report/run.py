@@ -12,6 +12,7 @@ from typing import Any
 from ..config.parameters import changed_values
 from ..objectives.parts.report import Evidence, Listing
 from ..objectives.table import report_of
+from .abstention import abstaining
 from .answer import all_scores, answer
 from qresearch.report.compression import (
     quantized_details,
@@ -138,6 +139,7 @@ def run_report(result: RunResult, predictions: list[dict[str, Any]], path: Path)
     "`predictions` are those of the run's main variant."
     sections = {
         "answer": answer(result),
+        "abstaining": section("Abstaining", abstaining(result, predictions)),
         "compression": section("What compression costs", _compression(result)),
         "memory": section("Memory", _memory(result)),
         "learning": section("Learning", _learning(result)),

@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['WeightCounts', 'Structure', 'QuantizedLayer', 'Recovery', 'Quantization', 'Vocabulary', 'Memory', 'CascadeStats',
-           'ChangedRow', 'Changes', 'SizeAndSpeed', 'Measurement']
+           'ChangedRow', 'Changes', 'Coverage', 'SizeAndSpeed', 'Measurement']
 
 # %% ../../nbs/api/results/variants.ipynb #ac05f504
 from typing import Any
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
-from .scores import Record, Scores
+from .scores import Estimate, Record, Scores
 from .training import LoggedStep, Validation
 
 # %% ../../nbs/api/results/variants.ipynb #aa6efd54
@@ -100,6 +100,19 @@ class Changes(Record):
     examples: list[ChangedRow]
 
 
+class Coverage(Record):
+    """What a variant answers under `min_precision`. Its `threshold` was chosen on `held_out_rows`, which support at
+    most `highest_precision`. The rest are shares of the test set; `difference` is in coverage."""
+
+    threshold: float
+    held_out_rows: int
+    highest_precision: float
+    coverage: Estimate
+    precision: Estimate | None  # None if it answers no row.
+    unfamiliar: float
+    difference: Estimate | None = None
+
+
 class SizeAndSpeed(Record):
     "`bytes` counts a model's weight files, and `ship_bytes` all the files that it needs, if those were counted."
 
@@ -129,6 +142,7 @@ class Measurement(WeightCounts, SizeAndSpeed, Scores):
     vocabulary: Vocabulary | None = None
     cascade: CascadeStats | None = None
     source: str | None = None
+    abstention: Coverage | None = None
 
     @model_serializer(mode="wrap")
     def _with_changed(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -51,6 +51,15 @@ def _open_checked(spec: RunSpec, name: str, variant: Variant) -> Predictor:
     return predictor
 
 
+def _measure_and_save_rule(measurer: Measurer, name: str, predictor: Predictor, folder: Path) -> Measurement:
+    "Under `min_precision`, measuring gives a variant its rule for abstaining, which adds to its size."
+    measurement = measurer.measure(name, predictor)
+    if measurement.abstention:
+        measurer.abstainer.save(name, folder)
+        measurement.ship_bytes = predictor.ship_bytes()
+    return measurement
+
+
 def _measure_variants(
     spec: RunSpec, variants: Variants, measurer: Measurer
 ) -> tuple[dict[str, Measurement], SparsityCurve | None]:
@@ -61,7 +70,7 @@ def _measure_variants(
         say(f"Measuring {name}")
         with nullcontext() if name in TRAINED else surviving(name, variants.failed, spec.folder):
             predictor = _open_checked(spec, name, variant)
-            measured[name] = measurer.measure(name, predictor)
+            measured[name] = _measure_and_save_rule(measurer, name, predictor, variant.path)
             measured[name].quantization = variant.quantization
             measured[name].vocabulary = variant.vocabulary
             if spec.model.slow:

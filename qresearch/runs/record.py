@@ -23,6 +23,7 @@ from ..config.messages import say
 from ..config.parameters import Config
 from ..data.splits import assign_splits
 from ..data.task import column, joined_texts
+from ..objectives.coverage import coverage_table
 from ..objectives.metrics import class_scores
 from ..objectives.reading import task_for
 from ..objectives.table import report_of
@@ -122,6 +123,15 @@ class Run:
         if wrong is None:
             return error_table(predictions, texts)
         return _with_texts(predictions, texts).iloc[[row["row"] for row in wrong]].reset_index(drop=True)
+
+    def coverage(self, variant: str | None = None) -> pd.DataFrame:
+        """For each `threshold` on the probability, the test rows `answered`, their share `coverage`, and their
+        `precision` with its 95% interval from `low` to `high`. The variant's own threshold is among them."""
+        predictions = self.predictions(variant)
+        if "probability" not in predictions[0] or predictions[0].get("label") not in self.record.data.labels:
+            raise InputError(f"coverage is for classification, and this run is for {self.record.data.objective}.")
+        measured = self.record.measured.get(variant or self.record.main)
+        return coverage_table(predictions, measured.abstention.threshold if measured and measured.abstention else None)
 
     def report(self) -> Report:
         "The report, which shows itself in Jupyter; its `save()` writes report.html."

@@ -26,6 +26,7 @@ from ..models.loading import label_order, load_tokenizer
 from ..models.source import Source, find_model
 from ..models.tiny import TINY, named_model, train_bpe
 from ..objectives.table import OBJECTIVES, finished_model, objective_for
+from .abstention import check_min_precision
 from .cascade import slow_model
 from .cautions import short_classes, tokens_without_embeddings, unknown_tokens
 from .checks import check_model, check_own_code, check_parameters, check_splits, check_tokenizer
@@ -51,6 +52,7 @@ def resolve(request: Request, announce: bool = False) -> RunSpec:
     hardware = detect_hardware(config.device)
     check_parameters(config, task, hardware)
     data = _data(config, task)
+    check_min_precision(config, data)
 
     choice = _choice(request, stored)
     if choice and (announce or not choice.is_downloaded):

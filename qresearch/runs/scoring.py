@@ -31,6 +31,7 @@ from ..objectives.parts.comparisons import Replies
 from ..results.run import VALIDATION, BeforeTraining, CurvePoint, SparsityCurve
 from ..results.scores import Scores
 from ..results.variants import ChangedRow, Changes, Measurement, Memory
+from .abstention import Abstainer
 from .evaluation import Evaluation, answer_rows, prediction_rows, replies_of, scoring_objective
 from .spec import RunSpec
 from .start import float_source
@@ -147,6 +148,7 @@ class Measurer:
         self.reply_rows = 0 if spec.measure.selection_only else spec.measure.reply_rows
         self.reference: dict[str, Evaluation] = {}  # By the split.
         self.reference_throughput = 0.0
+        self.abstainer = Abstainer(spec)
 
     def measure(self, name: str, predictor: Predictor) -> Measurement:
         objective, test = scoring_objective(predictor, self.spec.data.task), self.splits.test
@@ -155,8 +157,15 @@ class Measurer:
         samples = objective.samples(predictor.network, predictor.tokenizer, test)
 
         outputs, truths, seconds = self._timed_on_test(name, predictor, objective)
+        abstained = None
+        if self.spec.measure.min_precision:  # From here on the model abstains, and its speed counts that work.
+            abstained = self.abstainer.apply(name, predictor, objective, outputs, truths)
+            seconds += abstained.seconds
+            latencies = lone_seconds(predictor, objective.single_inputs(test))
         throughput = objective.rows_read(test, outputs) / seconds
         main = self._score(name, self.splits.reported_on, predictor, objective, outputs, truths)
+        if abstained:
+            write_predictions(self.predictions / f"{name}.jsonl", abstained.marked(main.predictions()))
         others = {
             split: self._score(f"{name}-{split}", split, predictor, objective, *answer_rows(predictor, objective, rows))
             for split, rows in self.splits.reported.items()
@@ -175,6 +184,7 @@ class Measurer:
             device=predictor.device,
             other_splits={split: scored.summary() for split, scored in others.items()},
             alternatives=self._alternatives(main),
+            abstention=abstained.coverage if abstained else None,
         )
         if self.reference:
             measured.changed = _changed(test, self.reference[self.splits.reported_on], main)

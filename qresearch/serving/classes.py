@@ -6,10 +6,12 @@
 __all__ = ['Scorer', 'sigmoid', 'Reranker', 'ranked_labels', 'Classifier', 'chosen_labels', 'MultiLabeller']
 
 # %% ../../nbs/api/serving/classes.ipynb #a0169d82
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from .abstention import Abstention
 from .model import Model, has_tokenizer
 from .windows import pool_rows
 
@@ -80,17 +82,43 @@ def ranked_labels(logits: np.ndarray, labels: list[str], count: int) -> list[lis
 
 
 class Classifier(Scorer):
+    @cached_property
+    def abstention(self) -> Abstention | None:
+        "The rule of a model that was made with `min_precision`."
+        return Abstention.of(self.about)
+
     def scores(self, logits: np.ndarray) -> np.ndarray:
         weights = np.exp(logits.astype(float) - logits.max(1, keepdims=True))
         return weights / weights.sum(1, keepdims=True)
 
-    def answers(self, inputs: list) -> list[dict[str, Any]]:
-        ranked = ranked_labels(self.outputs(inputs), self.labels, 1)
-        return [{"prediction": label, "probability": probability} for ((label, probability),) in ranked]
+    def abstains(self, inputs: list, logits: np.ndarray) -> np.ndarray:
+        if self.abstention is None:
+            return super().abstains(inputs, logits)
+        return np.array([reason is not None for reason in self.abstention.reasons(inputs, logits)], bool)
 
-    def predictions(self, inputs: list) -> list[str]:
+    def answers(self, inputs: list, top_k: int | None = None) -> list[dict[str, Any]]:
+        "A model that may abstain says why it has `abstained`. `top_k` adds the likeliest labels, also where it has."
+        logits = self.outputs(inputs)
+        ranked = ranked_labels(logits, self.labels, top_k or 1)
+        answers: list[dict[str, Any]] = [{"prediction": top[0][0], "probability": top[0][1]} for top in ranked]
+        if self.abstention:
+            for answer, reason in zip(answers, self.abstention.reasons(inputs, logits), strict=True):
+                answer["abstained"] = reason
+                if reason:
+                    answer["prediction"] = None
+        if top_k:
+            for answer, top in zip(answers, ranked, strict=True):
+                answer["top"] = top
+        return answers
+
+    def predictions(self, inputs: list) -> list[str | None]:
         "For the smallest models, the probabilities would take longer than the logits."
-        return [self.labels[index] for index in self.outputs(inputs).argmax(1).tolist()]
+        logits = self.outputs(inputs)
+        labels = [self.labels[index] for index in logits.argmax(1).tolist()]
+        if self.abstention is None:
+            return list(labels)
+        reasons = self.abstention.reasons(inputs, logits)
+        return [None if reason else label for label, reason in zip(labels, reasons, strict=True)]
 
 # %% ../../nbs/api/serving/classes.ipynb #99acc031
 def chosen_labels(logits: np.ndarray, labels: list[str], thresholds: dict[str, float]) -> list[dict[str, Any]]:

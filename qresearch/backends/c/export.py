@@ -30,6 +30,7 @@ from ...models.embbert import EmbBertConfig
 from ...models.source import find_model
 from ...models.static import StaticConfig
 from ...models.tiny import TINY
+from ...serving.abstention import BUCKET_BITS, HASH_FACTOR, NGRAM_BYTES, Abstention
 
 # %% ../../../nbs/api/backends/c/export.ipynb #7de5b4bb
 _OWN_SOURCE = Path(str(files("qresearch.backends.c")), "source")
@@ -128,6 +129,8 @@ def c_header(predictor: Predictor, name: str) -> str:
     meaning = "Puts the model's answer into `scores[0]`, and returns 0."
     if labels:
         meaning = "Returns the index of the likeliest label, and fills `scores` with each label's probability."
+    if Abstention.of(about):
+        meaning += "\n   It returns -1 where the model abstains."
     return _HEADER.format(
         name=name,
         NAME=upper,
@@ -157,10 +160,28 @@ def _with_weights(value: Any, layers: GraphLayers) -> Any:
     return layers.fields(value) if isinstance(value, LayerName) else value
 
 
+def _defined(macros: dict[str, Any]) -> str:
+    return "\n".join(f"#define {macro} {value}" for macro, value in macros.items())
+
+
 def _pasted(file: Path, name: str) -> str:
     code = re.sub(r'#include ".*"\n', "", file.read_text()).strip()
     code = re.sub(r"\bmodel_(?=labels|predict)", f"{name}_", code)
     return code.replace("MODEL_", f"{name.upper()}_")
+
+
+def _abstention(rule: Abstention | None, name: str) -> list[str]:
+    "The code and the constants of a model that may abstain."
+    if rule is None:
+        return []
+    macros = {"ABSTAINS": 1, "NGRAM_BYTES": NGRAM_BYTES, "BUCKET_BITS": BUCKET_BITS, "HASH_FACTOR": f"{HASH_FACTOR}u"}
+    fields = {
+        "threshold": rule.threshold - 1e-6,  # Python rounds a probability to six digits before it compares.
+        "min_familiarity": rule.min_familiarity,
+        "lead_weight": rule.lead_weight,
+        "levels": rule.levels[::2] | rule.levels[1::2] << 4,
+    }
+    return [_defined(macros), _pasted(_OWN_SOURCE / "abstention.h", name), c_struct("Abstention", "abstention", fields)]
 
 
 def c_code(predictor: Predictor, form: CForm, file: Path) -> str:
@@ -197,11 +218,12 @@ def c_code(predictor: Predictor, form: CForm, file: Path) -> str:
     listed_slots = ", ".join(f"{{{token}, {token_type}}}" for token, token_type in slots)
     parts = [
         _PREAMBLE.format(stem=file.stem),
-        "\n".join(f"#define {macro} {value}" for macro, value in macros.items()),
+        _defined(macros),
         *(_pasted(own, name) for own in sources),
         f"static const Slot layout[] = {{{listed_slots}}};",
         c_struct("Tokenizer", "text_tables", tables),
         c_struct(form.struct, "network", _with_weights(network.fields, layers)),
+        *_abstention(Abstention.of(about), name),
         _pasted(_OWN_SOURCE / "predict.c", name),
     ]
     return "\n\n".join(parts) + "\n"

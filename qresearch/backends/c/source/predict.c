@@ -65,6 +65,13 @@ int model_predict(const char *text, size_t length, float scores[MODEL_OUTPUTS]) 
     }
     int best = 0;
     for (int i = 1; i < MODEL_OUTPUTS; i++) best = scores[i] > scores[best] ? i : best;
+#ifdef ABSTAINS
+    float familiarity = mean_level(abstention.levels, text, length, pair, pair_length);
+    familiarity += abstention.lead_weight * logit_lead(scores, MODEL_OUTPUTS, best);
+#endif
     if (HAS_CLASSES) softmax(scores, MODEL_OUTPUTS);
+#ifdef ABSTAINS
+    if (familiarity < abstention.min_familiarity || scores[best] < abstention.threshold) return -1;
+#endif
     return best;
 }
