@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+TOOLS := .venv/tools
 QUARTO_VERSION := 1.9.38
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # pip is told to compile nothing, so Python must keep what it compiles: else each process compiles torch anew.
@@ -8,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-gpu notebooks llama lab export lessons docs lint reports
+.PHONY: demo test test-slow test-gpu notebooks llama tools lab export lessons docs lint reports
 
 demo: $(READY)  ## Train on the bundled sample task, and print the path of the report
 	@$(BIN)/qresearch train --task sample
@@ -32,6 +33,15 @@ ifneq ($(shell command -v micromamba),)
 else
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[llama]'
 endif
+
+# Each has an environment of its own. npm's install scripts would only fetch GPU libraries.
+tools: $(TOOLS)/fastembed $(TOOLS)/sentence-transformers  ## The tools that exports are tested in
+	npm install --silent --ignore-scripts --prefix $(TOOLS)/js @huggingface/transformers@4.3.2
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS)/ollama --override-channels --channel conda-forge 'ollama=0.24.0=cpu*'
+
+$(TOOLS)/%: tests/tools/%.txt
+	$(PYTHON) -m venv --clear $@
+	$@/bin/python -m pip install --quiet --no-compile -r $< || (rm -r $@ && false)
 
 notebooks: $(READY)
 	$(BIN)/python tests/run_notebooks.py

@@ -70,4 +70,4 @@ def test_train_ends_with_a_summary_and_a_command_that_exports(quick, capfd):
     assert printed.out == "my run/report.html\n"
     assert "accuracy" in header and "MB" in header and "rows/s" in header and dense.startswith("dense")
     assert f"{qr.open_run('my run').result['variants']['int8']['ship_bytes'] / 1e6:.3f}" in int8
-    assert main(shlex.split(command)[1:]) == 0 and Path("OUT/model.onnx").is_file()
+    assert main(shlex.split(command)[1:]) == 0 and Path("OUT/onnx/model.onnx").is_file()

@@ -33,7 +33,7 @@ def test_a_flipped_bit_is_refused_and_the_same_call_mends_it(quick, variant, wei
     exported = qr.export("run", "exported", variant)
     (mine,) = plant(f"run/{variant}/notes.txt")
     for folder in (exported, Path("run", variant)):
-        flip_a_bit(folder / weights)
+        flip_a_bit(next(folder.rglob(weights)))
         for use in (qr.load, lambda folder: qr.export(folder, "again")):
             with pytest.raises(qr.InputError, match=f"{weights} is damaged"):
                 use(folder)

@@ -26,7 +26,7 @@ from qresearch.models.patches import make_portable
 from qresearch.models.toys import toy_texts
 
 AWKWARD = [*TEXTS, "", " good ", "naïve 東京 \U0001f600", "good " * 300, "[PAD] the [PAD]"]
-UNCHECKED = ("README.md", "predict.py", "requirements.txt", "checksums.json")
+UNCHECKED = ("README.md", "predict.py", "serve.py", "Dockerfile", "requirements.txt", "checksums.json")
 QUESTIONS = [("was " * size, f"{'the was ' * size}7 good the") for size in (1, 3, 20)] + [("was", "the the")]
 
 

@@ -160,7 +160,8 @@ def test_predict_py_refuses_damaged_weights_and_a_lone_text_for_a_pair(made):
     folder = qr.export(made("pairs")[0], "out", "int8")
     with pytest.raises(ValueError, match="takes pairs"):
         runpy.run_path("out/predict.py")["predict"](["ab"])
-    (folder / "model.onnx").write_bytes((folder / "model.onnx").read_bytes()[:-1] + b"?")
+    graph = folder / "onnx/model.onnx"
+    graph.write_bytes(graph.read_bytes()[:-1] + b"?")
     with pytest.raises(ValueError, match="model.onnx is damaged"):
         runpy.run_path("out/predict.py")["predict"](PAIRS)
 

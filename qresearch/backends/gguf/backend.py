@@ -21,6 +21,7 @@ from scipy.special import logsumexp
 from torch import nn
 
 from ..base import LOOSE, Backend, Quantizer, QuantizerJob, check_agreement, stock_outputs
+from .ollama import write_modelfile
 from .write import GGUF, gguf_obstacle, stored_weights, write_gguf
 from ...config.errors import InputError
 from ...config.files import atomic_write
@@ -31,6 +32,7 @@ from ...models.networks import reply_batches
 from ...models.source import Source
 from ...models.tokens import Tokens
 from ...objectives.base import Objective
+from ...objectives.table import objective_of
 from ...serving.language import Reply
 
 # %% ../../../nbs/api/backends/gguf/backend.ipynb #43ad55ee
@@ -162,6 +164,12 @@ class GgufBackend(Backend):
         self.source = source
         self.model = Path(source.location, GGUF)
         self.network = LlamaNetwork(self.model, source.config.vocab_size, hardware.threads)
+
+    @classmethod
+    def export(cls, source: Source, draft: Path, name: str) -> None:
+        super().export(source, draft, name)
+        tokenizer = load_tokenizer(source)
+        write_modelfile(draft / "Modelfile", GGUF, tokenizer, objective_of(source, tokenizer).about)
 
     def weights(self) -> nn.Module:
         return stored_weights(self.model, self.source.skeleton())

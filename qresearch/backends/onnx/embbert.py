@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto
 from transformers import PreTrainedModel
 
-from .graph import HIDDEN, Graph
+from .graph import HIDDEN, Graph, Outputs, logits_output
 from ...models.embbert import CausalConvolution
 from ...models.heads import head_of
 from ...quantization.schemes import Schemes
@@ -70,10 +70,10 @@ class EmbBertWriter:
         squares = node("ReduceSumSquare", node("Mul", states, self.real), [1])
         return node("Sqrt", node("Add", node("Div", squares, node("ReduceSum", self.real, [1])), 1e-12))
 
-    def logits(self, segment_ids: bool) -> tuple[str, int]:
-        "The value, and its width."
+    def outputs(self, segment_ids: bool) -> Outputs:
         model, body = self.model, self.model.base_model
-        classifies = head_of(model).per_text
+        head = head_of(model)
+        classifies = head.per_text
         states = self.embedded(body.embeddings)
         for block in body.blocks:
             states = self.block(block, states, classifies and block is body.blocks[-1])
@@ -81,6 +81,7 @@ class EmbBertWriter:
             states = self.convolved(body.convolution, self.node("Mul", states, self.real))
         if classifies:
             pooled = self.node("Squeeze", states if body.blocks else self.root_mean_square(states), [1])
-            return self.product(model.classifier, pooled), model.config.num_labels
+            return logits_output(head, self.product(model.classifier, pooled), model.config.num_labels)
         states = self.node("Gather", self.node("Flatten", states, axis=2), "wanted")
-        return self.product(model.decoder, self.product(model.narrow, states)), model.config.vocab_size
+        logits = self.product(model.decoder, self.product(model.narrow, states))
+        return logits_output(head, logits, model.config.vocab_size)

@@ -7,45 +7,78 @@ __all__ = ['traced_model']
 
 # %% ../../../nbs/api/backends/onnx/traced.ipynb #22098444
 import onnx
-from onnx import helper
+from onnx import TensorProto, helper
 from transformers import PreTrainedModel
 
-from .graph import Graph, output_name, output_shape
+from .graph import HIDDEN, Graph, Outputs, embedder_outputs, logits_output
 from .tracing import OURS, outline_of, state_of
 from ...models.dense import dense_layers
-from ...models.heads import head_of
+from ...models.heads import Head, head_of
 from ...quantization.schemes import Schemes
 
+# %% ../../../nbs/api/backends/onnx/traced.ipynb #dcc8c0b6
+def _sizes(value: onnx.ValueInfoProto) -> list[int]:
+    "One that varies is 0."
+    return [size.dim_value for size in value.type.tensor_type.shape.dim]
+
+
+def _is_plain_attention(node: onnx.NodeProto, described: dict[str, onnx.ValueInfoProto]) -> bool:
+    "Whether `node` is attention in which each head has its own keys, and which hides only what its mask does."
+    if node.op_type != "Attention" or any(each.name == "is_causal" and each.i for each in node.attribute):
+        return False
+    queries, keys = (_sizes(described[name]) for name in node.input[:2])
+    return queries[1] == keys[1]
+
+
+def _attention(graph: Graph, node: onnx.NodeProto, described: dict[str, onnx.ValueInfoProto]) -> str:
+    query, key, value, mask = [*node.input, ""][:4]
+    usual_scale = _sizes(described[query])[-1] ** -0.5
+    scale = next((each.f for each in node.attribute if each.name == "scale"), usual_scale)
+    scores = graph.node("ms.FusedMatMul", query, key, transB=1, alpha=scale)
+    if mask:
+        is_bias = described[mask].type.tensor_type.elem_type != TensorProto.BOOL
+        scores = graph.node("Add", scores, mask if is_bias else graph.node("Where", mask, 0.0, HIDDEN))
+    return graph.node("MatMul", graph.node("Softmax", scores, axis=-1), value)
+
 # %% ../../../nbs/api/backends/onnx/traced.ipynb #f02fee8a
-def _shaped(value: onnx.ValueInfoProto, model: PreTrainedModel) -> onnx.ValueInfoProto:
-    "With the names of the sizes that vary, in place of the exporter's expressions."
-    head, tensor = head_of(model), value.type.tensor_type
-    sizes = [size.dim_value for size in tensor.shape.dim]
-    name = value.name
+def _shaped(value: onnx.ValueInfoProto, head: Head) -> onnx.ValueInfoProto:
+    "An input or a cache, with the names of the sizes that vary in place of the exporter's expressions."
+    sizes = _sizes(value)
     shape: list[str | int]
-    if name == "logits":
-        name = output_name(model)
-        width = model.config.num_labels if head.labelled else head.fixed_outputs or sizes[-1]
-        shape = output_shape(head, width)
-    elif name == "wanted":
+    if value.name == "wanted":
         shape = ["wanted"]
-    elif name == "attention_mask" and head.generates:
+    elif value.name == "attention_mask" and head.generates:
         shape = ["rows", "seen"]
     elif len(sizes) == 4:  # Cached keys or values.
-        shape = ["rows", sizes[1], "past" if name.startswith("past") else "seen", sizes[3]]
+        shape = ["rows", sizes[1], "past" if value.name.startswith("past") else "seen", sizes[3]]
     else:
         shape = ["rows", "tokens"]
-    return helper.make_tensor_value_info(name, tensor.elem_type, shape)
+    return helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, shape)
+
+
+def _outputs(graph: Graph, model: PreTrainedModel, outline: onnx.GraphProto, values: dict[str, str]) -> Outputs:
+    head = head_of(model)
+    first, *others = (values.get(value.name, value.name) for value in outline.output)
+    if head.gives_vectors:
+        for layer in dense_layers(model):
+            first = graph.dense(layer, first)
+        return embedder_outputs(graph, model.config, states=others[0], vectors=first)
+    width = model.config.num_labels if head.labelled else head.fixed_outputs or _sizes(outline.output[0])[-1]
+    caches = {name: _shaped(value, head) for name, value in zip(others, outline.output[1:], strict=True)}
+    return logits_output(head, first, width) | caches
 
 
 def traced_model(model: PreTrainedModel, schemes: Schemes, segment_ids: bool) -> onnx.ModelProto:
     outline = outline_of(model, segment_ids).graph
     graph = Graph(model, schemes)
+    head = head_of(model)
     state = state_of(model)
     constants = {tensor.name: tensor for tensor in outline.initializer}
-    values: dict[str, str] = {}  # What takes the place of each placeholder's output.
+    described = {value.name: value for value in (*outline.input, *outline.value_info, *outline.output)}
+    values: dict[str, str] = {}  # What takes the place of the output of each node that we replace.
     normed = {node.input[0] for node in outline.node if node.op_type == "LayerNormalization"}
     for node in outline.node:
+        described |= {values[name]: described[name] for name in node.input if name in values and name in described}
         node.input[:] = [values.get(name, name) for name in node.input]
         for name in node.input:
             if name in state:
@@ -56,14 +89,13 @@ def traced_model(model: PreTrainedModel, schemes: Schemes, segment_ids: bool) ->
             layer = model.get_submodule(helper.get_node_attr_value(node, "layer").decode())
             write = graph.product if node.op_type == "product" else graph.lookup
             values[node.output[0]] = write(layer, node.input[0])
+        elif not head.generates and _is_plain_attention(node, described):
+            values[node.output[0]] = _attention(graph, node, described)
         else:
             if node.op_type == "Add" and node.output[0] in normed:
                 node.op_type = "Sum"
+            elif node.op_type == "RMSNormalization":
+                node.op_type = "SimplifiedLayerNormalization"  # ONNX Runtime's name for it before opset 23.
             graph.nodes.append(node)
-    inputs = [_shaped(value, model) for value in outline.input if value.name not in state]
-    ends = {values.get(value.name, value.name): _shaped(value, model) for value in outline.output}
-    for dense in dense_layers(model):
-        vectors, end = ends.popitem()
-        shape: list[str | int] = ["rows", dense.settings.out_features]
-        ends[graph.dense(dense, vectors)] = helper.make_tensor_value_info(end.name, onnx.TensorProto.FLOAT, shape)
-    return graph.finished(inputs, ends)
+    inputs = [_shaped(value, head) for value in outline.input if value.name not in state]
+    return graph.finished(inputs, _outputs(graph, model, outline, values))

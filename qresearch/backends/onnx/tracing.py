@@ -89,7 +89,8 @@ class _Call(nn.Module):
         if not self.head.predicts_tokens:
             output = self.call(state, (), given)
             if self.pooling:
-                return (pooled(output.last_hidden_state, fed["attention_mask"], **self.pooling),)
+                states = output.last_hidden_state
+                return pooled(states, fed["attention_mask"], **self.pooling), states
             if "start_logits" in output:
                 return (torch.stack([output.start_logits, output.end_logits], 2),)
             return (output.logits,)
@@ -126,13 +127,14 @@ def _export(model: PreTrainedModel, segment_ids: bool) -> onnx.ModelProto:
         pasts = _empty_caches(call, fed, state)
         fed["attention_mask"] = torch.ones(3, 12, dtype=torch.long)
     caches = [f"{kind}_{index}" for index in range(len(pasts) // 2) for kind in ("key", "value")]
+    more_outputs = ["states"] if call.pooling else [f"present_{name}" for name in caches]
     _with_placeholders(model)
     shapes = {name: [free] * value.dim() for name, value in fed.items()}
     program = torch.onnx.export(
         call.eval(),
         kwargs={"fed": fed, "pasts": pasts, "state": state},
         input_names=[*fed, *(f"past_{name}" for name in caches), *state],
-        output_names=["logits", *(f"present_{name}" for name in caches)],
+        output_names=["logits", *more_outputs],
         dynamic_shapes={"fed": shapes, "pasts": [{0: free, 2: free}] * len(pasts), "state": dict.fromkeys(state)},
         opset_version=23,
         optimize=False,
@@ -146,7 +148,7 @@ def _export(model: PreTrainedModel, segment_ids: bool) -> onnx.ModelProto:
     return program.model_proto
 
 # %% ../../../nbs/api/backends/onnx/tracing.ipynb #be0dc178
-_CACHE_VERSION = 1  # Raise it when the outline of the same model changes.
+_CACHE_VERSION = 2  # Raise it when the outline of the same model changes.
 _NO_SHAPE = ("id2label", "label2id", "problem_type", "architectures", "_name_or_path", "dtype", "transformers_version")
 
 

@@ -15,9 +15,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .embbert import EmbBertWriter
-from .graph import HIDDEN, Graph, output_name, output_shape
+from .graph import HIDDEN, Graph, Outputs, embedder_outputs, logits_output
 from ...models.architectures import ACTIVATION, ARCHITECTURES, first_position
-from ...models.dense import dense_layers, vector_width
+from ...models.dense import dense_layers
 from ...models.embbert import EmbBertConfig
 from ...models.heads import CAUSAL_LM, CLASSIFIER, EMBEDDER, MASKED_LM, SPAN_FINDER, TAGGER, head_of
 from ...models.layers import blocks, matrix, output_layer
@@ -62,13 +62,14 @@ class _Writer:
 
         counted = self.node("CumSum", "attention_mask", 1)
         self.positions = self.of_new_tokens(self.node("Max", self.node("Sub", counted, 1), 0), axis=1)
-        self.steps = self.node("Range", 0, self.node("Squeeze", self.node("Shape", "attention_mask", start=1)), 1)
-        real = self.node("Unsqueeze", self.node("Cast", "attention_mask", to=TensorProto.BOOL), [1, 2])
-        self.last_bias = self.node("Where", real, 0.0, HIDDEN)  # The classified token sees every real one.
-        earlier = self.node(
-            "LessOrEqual", self.steps, self.node("Unsqueeze", self.of_new_tokens(self.steps, axis=0), [1])
-        )
-        self.bias = self.node("Where", earlier, self.last_bias, HIDDEN if self.paths.causal else self.last_bias)
+        if self.paths.causal:
+            self.steps = self.node("Range", 0, self.node("Squeeze", self.node("Shape", "attention_mask", start=1)), 1)
+            real = self.node("Unsqueeze", self.node("Cast", "attention_mask", to=TensorProto.BOOL), [1, 2])
+            self.last_bias = self.node("Where", real, 0.0, HIDDEN)  # The classified token sees every real one.
+            new_steps = self.node("Unsqueeze", self.of_new_tokens(self.steps, axis=0), [1])
+            self.bias = self.node("Where", self.node("LessOrEqual", self.steps, new_steps), self.last_bias, HIDDEN)
+        else:
+            self.real_keys = self.node("Cast", "attention_mask", to=TensorProto.INT32)
         pooling = self.config.sentence_pooling["mode"] if self.head.gives_vectors else None
         self.reads_one_token = self.head.per_text or pooling == ("lasttoken" if self.paths.causal else "cls")
         if self.head.per_text or pooling in ("cls", "lasttoken"):
@@ -112,7 +113,9 @@ class _Writer:
 
     def rotated(self, values: str, positions: str, heads: int) -> str:
         width = 2 * len(self.part("rotary_emb").inv_freq)
-        return self.node("RotaryEmbedding", values, *self.waves, positions, num_heads=heads, rotary_embedding_dim=width)
+        return self.node(
+            "ms.RotaryEmbedding", values, positions, *self.waves, num_heads=heads, rotary_embedding_dim=width
+        )
 
     def projected(self, makers: list[nn.Module], states: str, last: bool, divisors: Any) -> list[str]:
         "Queries, keys and values; the last over their `divisors`."
@@ -125,6 +128,13 @@ class _Writer:
         parts = self.graph.nodes_for(3, "Split", fused, axis=-1, num_outputs=3)
         query, key, value = (self.node("Reshape", part, [0, 0, -1]) for part in parts)
         return [self.at_classified(query) if last else query, key, value]
+
+    def for_each_head(self, values: str, shared: int, heads: int) -> str:
+        "Keys or values of `shared` heads, repeated for each of the queries' `heads` that reads them."
+        if shared == heads:
+            return values
+        grouped = self.node("Reshape", values, [0, 0, shared, 1, self.head_width])
+        return self.node("Reshape", self.node("Expand", grouped, [heads // shared, 1]), [0, 0, -1])
 
     def attention(self, block: nn.Module, states: str, last: bool) -> str:
         unit = self.paths.heads
@@ -139,16 +149,18 @@ class _Writer:
             query = self.rotated(query, self.at_classified(self.positions) if last else self.positions, heads)
             key = self.rotated(key, self.positions, shared)
         scale = block.get_submodule(unit.makers[0].rpartition(".")[0]).scaling
-        bias = self.last_bias if last else self.bias
-        counts = {"q_num_heads": heads, "kv_num_heads": shared}
         if not self.head.generates:
-            mixed = self.node("Attention", query, key, value, bias, scale=scale, **counts)
+            key, value = (self.for_each_head(values, shared, heads) for values in (key, value))
+            masks = ["", self.last_bias if last else self.bias] if self.paths.causal else [self.real_keys]
+            options = {"num_heads": heads, "scale": scale, "mask_filter_value": HIDDEN}
+            mixed = self.node("ms.MultiHeadAttention", query, key, value, "", *masks, **options)
             if divisors is not None:
                 self.graph.smoothed.add(mixed)
             return self.graph.product(reader, mixed)
         names = [f"{kind}_{len(self.pasts) // 2}" for kind in ("key", "value")]
         pasts = [f"past_{name}" for name in names]
-        mixed, *presents = self.graph.nodes_for(3, "Attention", query, key, value, bias, *pasts, scale=scale, **counts)
+        options = {"q_num_heads": heads, "kv_num_heads": shared, "scale": scale}
+        mixed, *presents = self.graph.nodes_for(3, "Attention", query, key, value, self.bias, *pasts, **options)
         for name, present in zip(names, presents, strict=True):
             self.pasts.append(_value(f"past_{name}", _FLOAT, ["rows", shared, "past", self.head_width]))
             self.presents[present] = _value(f"present_{name}", _FLOAT, ["rows", shared, "seen", self.head_width])
@@ -202,28 +214,33 @@ class _Writer:
         vectors = self.node("Squeeze", states, [1])
         return self.node("LpNormalization", vectors, axis=1) if normalize else vectors
 
-    # Each of these writes a head on the body's last states, and returns its value and its width.
+    def as_logits(self, logits: str, width: int) -> Outputs:
+        return logits_output(self.head, logits, width)
 
-    def classes(self, states: str) -> tuple[str, int]:
-        return self.node("Squeeze", self.through(self.paths.classifier, states), [1]), self.config.num_labels
+    # Each of these writes a head on the body's last states.
 
-    def vectors(self, states: str) -> tuple[str, int]:
+    def classes(self, states: str) -> Outputs:
+        logits = self.node("Squeeze", self.through(self.paths.classifier, states), [1])
+        return self.as_logits(logits, self.config.num_labels)
+
+    def vectors(self, states: str) -> Outputs:
         vectors = self.pooled(states, **self.config.sentence_pooling)
         for layer in dense_layers(self.model):
             vectors = self.graph.dense(layer, vectors)
-        return vectors, vector_width(self.config)
+        return embedder_outputs(self.graph, self.config, states, vectors)
 
-    def tags(self, states: str) -> tuple[str, int]:
-        return self.graph.product(output_layer(self.model), states), self.config.num_labels
+    def tags(self, states: str) -> Outputs:
+        return self.as_logits(self.graph.product(output_layer(self.model), states), self.config.num_labels)
 
-    def span_ends(self, states: str) -> tuple[str, int]:
-        return self.through(("qa_outputs",), states), 2
+    def span_ends(self, states: str) -> Outputs:
+        return self.as_logits(self.through(("qa_outputs",), states), 2)
 
-    def masked_tokens(self, states: str) -> tuple[str, int]:
-        return self.through(self.paths.masked, self.wanted(states)), self.config.vocab_size
+    def masked_tokens(self, states: str) -> Outputs:
+        return self.as_logits(self.through(self.paths.masked, self.wanted(states)), self.config.vocab_size)
 
-    def next_tokens(self, states: str) -> tuple[str, int]:
-        return self.graph.product(self.model.get_output_embeddings(), self.wanted(states)), self.config.vocab_size
+    def next_tokens(self, states: str) -> Outputs:
+        logits = self.graph.product(self.model.get_output_embeddings(), self.wanted(states))
+        return self.as_logits(logits, self.config.vocab_size)
 
     HEAD_WRITERS = {
         CLASSIFIER: classes,
@@ -237,8 +254,7 @@ class _Writer:
     def wanted(self, states: str) -> str:
         return self.node("Gather", self.node("Flatten", states, axis=2), "wanted")
 
-    def logits(self, segment_ids: bool) -> tuple[str, int]:
-        "The value, and its width."
+    def outputs(self, segment_ids: bool) -> Outputs:
         states = self.embedded(segment_ids)
         stacked, depth = blocks(self.model), self.config.num_hidden_layers
         for index in range(depth):
@@ -258,12 +274,11 @@ def written_model(
     else:
         writer = EmbBertWriter(model, schemes)
     head = head_of(model)
-    logits, width = writer.logits(segment_ids)
+    outputs = writer.outputs(segment_ids)
     shapes = {"input_ids": ["rows", "tokens"], "attention_mask": ["rows", "seen" if writer.pasts else "tokens"]}
     if segment_ids and writer.takes_segments:
         shapes["token_type_ids"] = ["rows", "tokens"]
     if head.predicts_tokens:
         shapes["wanted"] = ["wanted"]
     inputs = [_value(name, _INTEGER, shape) for name, shape in shapes.items()]
-    outputs = {logits: _value(output_name(model), _FLOAT, output_shape(head, width))}
     return writer.graph.finished(inputs + writer.pasts, outputs | writer.presents)
