@@ -207,7 +207,7 @@ def test_a_real_vocabulary_is_trimmed_by_the_training_rows_alone():
     original = AutoTokenizer.from_pretrained(run.path / "dense")([("a lovely film", "part 3")], return_tensors="pt")
     np.testing.assert_allclose(logits, qr.load(run).model(**original).logits.detach(), atol=1e-6)
     variants = run.result["variants"]
-    assert variants["int8"]["bytes"] * 3 < variants["trimmed"]["bytes"] < variants["dense"]["bytes"] / 4
+    assert variants["int8"]["bytes"] * 3 < variants["trimmed"]["bytes"] < variants["dense"]["bytes"] / 3
 
 
 def test_a_quantizer_that_fails_loses_nothing_and_is_tried_again(quick):

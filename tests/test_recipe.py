@@ -148,3 +148,14 @@ def test_the_vocabulary_is_trimmed_until_the_file_fits(quick, dense, caplog):
     fitted = qr.run(**asked, trim_to_bytes=limit).result["variants"]
     assert 0.98 * limit <= fitted["native"]["bytes"] <= limit
     assert fitted["trimmed"]["vocabulary"]["after"] < usual["trimmed"]["vocabulary"]["after"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["tagging", "embedding", "rerank"])
+def test_other_objectives_are_pruned_in_rounds(jobs, objective):
+    given = jobs[objective] | {"max_steps": 3, "quantize": []}
+    baseline = str(qr.run(**given).path)
+    first = pruning_rounds(spec_of(given), baseline)[0]
+    run = qr.run(**given | first.values | {"model": baseline, "baseline": baseline})
+    assert list(run.result["variants"]) == ["sparse", "trimmed", "native"] and run.result["config"]["teacher"]
+    assert run.result["variants"]["sparse"]["sparsity"] == pytest.approx(0.8, abs=1e-3)

@@ -8,6 +8,7 @@ __all__ = ['trimming_obstacle', 'ranked_tokens', 'usual_token_count', 'trim_voca
 
 # %% ../../nbs/api/quantization/vocabulary.ipynb #8f8e2145
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -84,10 +85,16 @@ def ranked_tokens(embeddings: Tensor, counts: Tensor) -> list[int]:
     by_resemblance = (embeddings @ direction).argsort(descending=True, stable=True)
     return by_resemblance[counts[by_resemblance].argsort(descending=True, stable=True)].tolist()
 
-# %% ../../nbs/api/quantization/vocabulary.ipynb #720cc849
+# %% ../../nbs/api/quantization/vocabulary.ipynb #937d00d7
+_DECAY_TOKENS = 5000
+_MOST_MISSING = 0.004
+
+
 def usual_token_count(counts: Tensor) -> int:
-    used, used_once = int((counts > 0).sum()), int((counts == 1).sum())
-    return used + max(used // 2, 2 * used_once)
+    used = int((counts > 0).sum())
+    unseen_share = int((counts == 1).sum()) / max(int(counts.sum()), 1)
+    added = _DECAY_TOKENS * math.log(max(unseen_share / _MOST_MISSING, 1))
+    return used + max(int(added), used // 2)
 
 # %% ../../nbs/api/quantization/vocabulary.ipynb #a81da82b
 def _renumber_processor(processor: dict[str, Any], new: dict[int, int]) -> None:
