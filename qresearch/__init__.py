@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['outliers', 'range_test', 'Predictor', 'export', 'load', 'quantize', 'register_quantizer', 'InputError', 'Config',
            'notebook_parameters', 'Task', 'Objective', 'load_task', 'register_task', 'register_metric',
-           'register_objective', 'run', 'Evaluation', 'evaluate', 'Experiment', 'predict_file', 'list_runs', 'Run',
-           'open_run', 'SparsityCallback', 'sparsity_for', 'prune', 'register_pruning', 'open_study', 'Search',
-           'search', 'Shrunk', 'shrink', 'Study', 'compare', 'sweep']
+           'register_objective', 'run', 'Evaluation', 'evaluate', 'evaluate_models', 'Experiment', 'predict_file',
+           'list_runs', 'Run', 'open_run', 'SparsityCallback', 'sparsity_for', 'prune', 'register_pruning',
+           'open_study', 'Search', 'search', 'Shrunk', 'shrink', 'Study', 'compare', 'sweep']
 
 # %% ../nbs/api/package.ipynb #481c6f1d
 from functools import cache
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from qresearch.runs.exporting import export
     from qresearch.runs.listing import list_runs
     from qresearch.runs.record import Run, open_run
+    from qresearch.runs.side_by_side import evaluate_models
     from qresearch.sparsity.callback import SparsityCallback
     from qresearch.sparsity.census import sparsity_for
     from qresearch.sparsity.pruning import prune
@@ -68,6 +69,7 @@ _HOMES = {
     "backends.file_prediction": ("predict_file",),
     "runs.listing": ("list_runs",),
     "runs.record": ("Run", "open_run"),
+    "runs.side_by_side": ("evaluate_models",),
     "sparsity.callback": ("SparsityCallback",),
     "sparsity.census": ("sparsity_for",),
     "sparsity.pruning": ("prune",),
@@ -98,6 +100,7 @@ _all_ = [
     "run",
     "Evaluation",
     "evaluate",
+    "evaluate_models",
     "Experiment",
     "predict_file",
     "list_runs",

@@ -24,6 +24,7 @@ from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from .decoding import checked_decoding
+from .explanation import Explanation, log_odds, word_weights
 from .standalone import SERVING, Serving
 from .table import BACKENDS, backend_of
 from ..config.checksums import check_intact
@@ -39,7 +40,7 @@ from qresearch.config.files import (
 )
 from ..config.values import choice
 from ..data.inputs import checked_inputs
-from ..serving.classes import Classifier
+from ..serving.classes import Classifier, Scorer
 from ..serving.language import Decoding, Writer
 from ..serving.model import Model
 from ..serving.vectors import Encoder
@@ -358,6 +359,26 @@ class Predictor:
         if predictions is not None:
             return predictions
         return [row["prediction"] for row in self.predict_details(inputs, None, **decoding)]
+
+    def explain(self, text: str | tuple[str, str], label: str | None = None) -> Explanation:
+        """A list of `(word, weight)` for one text or pair, which shows itself in Jupyter. A weight is by how much the
+        log-odds of the likeliest class, or of `label`, fall without that word; for a model that gives a score, that."""
+        if not isinstance(self.served, Scorer):
+            raise InputError(f"explain is for classes and scores, and this model is for {self.about['objective']}.")
+        is_pair = isinstance(text, tuple | list) and len(text) == 2 and self.about.get("paired") is not False
+        if not (isinstance(text, str) or is_pair):
+            raise InputError(f"explain takes one text, or for a model of pairs one pair, but got {text!r:.80}.")
+        if label is not None and label not in self.labels:
+            raise InputError(f"{label!r} is not a label of this model. {suggestion(str(label), self.labels)}")
+        logits = self.outputs([text])  # This also checks the text.
+        index = int(logits.argmax()) if label is None else self.labels.index(label)
+
+        def values(rows: list[tuple[str, ...]]) -> np.ndarray:
+            outputs = self.outputs(rows if is_pair else [row[0] for row in rows])
+            return log_odds(outputs, index) if self.has_probability else outputs[:, index]
+
+        weights = word_weights((text,) if isinstance(text, str) else tuple(text), values)
+        return Explanation(weights, self.labels[index] if self.labels else None)
 
     def __repr__(self) -> str:
         return f"Predictor({self.folder or self.source.location}: {listing(self.labels, 8) or self.about['objective']})"

@@ -15,7 +15,7 @@ from typing import Any
 import qresearch
 from ..backends.decoding import DECODING
 from ..config.errors import InputError
-from ..config.parameters import PARAMETERS, SECTIONS, check_names
+from ..config.parameters import DATA_PARAMETERS, PARAMETERS, SECTIONS, check_names
 from ..serving.http.settings import setting_flags
 
 # %% ../../nbs/api/cli/flags.ipynb #90431d77
@@ -166,6 +166,20 @@ def _add_predict_flags(command: Command) -> None:
     _add_decoding_flags(command, is_for_writing=False)
 
 
+def _add_evaluate_flags(command: Command) -> None:
+    command.argument(
+        "models", "Runs or exported models; the first is the one to compare with", nargs="+", metavar="model"
+    )
+    command.flag("task", "The labelled rows: a file, or a task with a test set")
+    command.flag("out", "A file for the rows whose prediction changed")
+    command.flag("overwrite", "Replace the file that --out names", action="store_true")
+    command.flag("variant", _VARIANT)
+    for name in DATA_PARAMETERS[1:]:
+        command.parameter(name, "Reading the file", common=name in ("text", "label"))
+    command.parameter("device", "Loading")
+    command.flag("trust_remote_code", PARAMETERS["trust_remote_code"].meaning, "Loading", action="store_true")
+
+
 def _add_serve_flags(command: Command) -> None:
     command.argument("model", "The folder of a run or an exported model, or of a shrink study")
     _add_loading_flags(command)
@@ -201,6 +215,7 @@ def _parser(show_all: bool) -> tuple[argparse.ArgumentParser, dict[str, Command]
     export.flag("variant", f"{_VARIANT}. For GGUF: f16, q8_0 or q4_0")
     export.flag("overwrite", "Replace an earlier export", action="store_true")
 
+    _add_evaluate_flags(command("evaluate", "Score models side by side on the rows of a file", "model [model ...] "))
     _add_serve_flags(command("serve", "Serve a model over HTTP", "model "))
 
     chat = command("chat", "Talk with a chat run in the terminal", "run ")

@@ -92,6 +92,12 @@ def _serve(**flags: Any) -> None:
     serve(**flags)
 
 
+def _evaluate(**flags: Any) -> None:
+    from qresearch.cli.evaluate import evaluate
+
+    evaluate(**flags)
+
+
 def _export(**flags: Any) -> None:
     if "out" not in flags:
         raise InputError("Name the new folder: qresearch export RUN OUT.")
@@ -118,6 +124,7 @@ _COMMANDS: dict[str, Callable[..., object]] = {
     "shrink": partial(_notebook, "shrink"),
     "outliers": _outliers,
     "predict": _predict,
+    "evaluate": _evaluate,
     "export": _export,
     "serve": _serve,
     "chat": _chat,

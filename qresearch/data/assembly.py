@@ -35,7 +35,7 @@ from .missing import missing_marks
 from .multilabel import check_joined, single_labels
 from .raw import RawTask
 from .splits import split_three_ways
-from .task import Task, column, labels_of, make_split
+from .task import Task, column, labels_of, make_split, selected_rows
 
 # %% ../../nbs/api/data/assembly.ipynb #ab2a96dd
 Tables = Mapping[str, list[Table]]  # By split, the one that is trained on first.
@@ -72,7 +72,7 @@ def _usable_rows(
     split: str, tables: list[Table], columns: Columns, labels: list[str], notes: list[str]
 ) -> dict[str, list[Any]]:
     names = {role: name for role, name in vars(columns).items() if name is not None and role != "label"}
-    cells = {role: [cell for table in tables for cell in table[name]] for role, name in names.items()}
+    cells: dict[str, list] = {role: [cell for table in tables for cell in table[name]] for role, name in names.items()}
     if split != "train" and not any(map(str.strip, labels)):
         notes.append(f"{split} has no labels (no filled column {columns.label!r}), so it is predicted but not scored.")
         return cells
@@ -87,7 +87,17 @@ def _usable_rows(
         where = f"{first.unit} {', '.join(map(str, lines[:5]))}{', ...' if len(lines) > 5 else ''}"
         counted = f"{len(lines):,} of {len(usable):,} rows"
         notes.append(f"{first.source}: {counted} have no text or no label, and were excluded ({where}).")
-    return {role: list(compress(part, usable.tolist())) for role, part in cells.items()}
+    kept = {role: list(compress(part, usable.tolist())) for role, part in cells.items()}
+    return kept | {"index": np.flatnonzero(usable).tolist()}
+
+
+def _positions(tables: Tables, raw: RawTask) -> dict[str, np.ndarray]:
+    "Of each row of `tables` in its file. Where a column has split one file, the lines tell."
+    lines = {split: np.concatenate([table.lines for table in own]) for split, own in tables.items()}
+    if not (raw.asked.split_by or raw.asked.split_by_time):
+        return {split: np.arange(len(own)) for split, own in lines.items()}
+    every = np.sort(np.concatenate(list(lines.values())))
+    return {split: np.searchsorted(every, own) for split, own in lines.items()}
 
 
 def _check_unicode(tables: list[Table], columns: Columns) -> None:
@@ -217,10 +227,12 @@ def assemble(raw: RawTask, kind: str | None = None) -> Task:
     columns = choose_columns(first, raw.schema.columns)
     assert columns.label is not None
     labels = _label_cells(tables, columns.label, raw, kind, notes)
-    splits = {}
+    splits, positions = {}, _positions(tables, raw)
     for split, own in tables.items():
         _check_unicode(own, columns)
         splits[split] = _usable_rows(split, own, columns, labels.pop(split, []), notes)
+        if "index" in splits[split]:
+            positions[split] = positions[split][splits[split].pop("index")]
     kind, names = _number_labels(splits, tables, columns.label, raw, kind, notes)
     objective = raw.schema.objective or kind
     notes += [_describe(first, columns, objective, names), *other_choices(first, raw.schema.columns, columns)]
@@ -229,6 +241,7 @@ def assemble(raw: RawTask, kind: str | None = None) -> Task:
     kept_apart = list(built) == ["train"]
     if kept_apart:
         parts = split_three_ways(built["train"], "text", first.source, notes)
+        positions = {split: positions["train"][selected_rows(rows)] for split, rows in parts.items()}
         built = {
             split: _as_split({role: column(rows, role) for role in rows.features}, names)
             for split, rows in parts.items()
@@ -238,4 +251,4 @@ def assemble(raw: RawTask, kind: str | None = None) -> Task:
     used = {role: name for role, name in vars(columns).items() if name is not None}
     dropped = {split: count for split, count in lost.items() if count}
     task = Task(raw.name, objective, built, names, raw.source, used, reports=raw.reports, kept_apart=kept_apart)
-    return replace(task, dropped=dropped, notes=(*notes, *leak_notes(task)))
+    return replace(task, positions=positions, dropped=dropped, notes=(*notes, *leak_notes(task)))

@@ -13,13 +13,13 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from datasets import Dataset
 
 from ..backends.predictor import Predictor
 from ..backends.standalone import SERVING
 from ..config.checksums import replace_sealed_json
 from ..config.errors import InputError
 from ..config.files import DESCRIPTION, read_json, shown
-from ..config.parameters import Config
 from ..data.splits import sample_rows
 from ..data.task import inputs_of
 from ..objectives.base import Objective
@@ -29,6 +29,7 @@ from ..objectives.parts.answers import Predictions
 from ..results.scores import Estimate
 from ..results.variants import Coverage
 from .evaluation import answer_rows
+from .seen import row_keys, trained_before
 from .spec import DataSpec, RunSpec
 from .variants import TRAINED
 from qresearch.serving.abstention import (
@@ -43,30 +44,45 @@ from ..serving.classes import Classifier
 
 # %% ../../nbs/api/runs/abstention.ipynb #164d4fa8
 UNFAMILIAR_SHARE = 0.02  # Of the task's own texts, the share that is given up to catch those from elsewhere.
+_ROOM_FOR_MISTAKES = 5  # With so many times the fewest rows, a model may be wrong half as often as is allowed.
 
 
 def _rounded_down(precision: float) -> str:
     return f"{math.floor(1000 * precision) / 1000:g}"
 
 
-def check_min_precision(config: Config, data: DataSpec) -> None:
-    precision, objective = config.min_precision, data.task.objective
+def _held_out(spec: RunSpec) -> Dataset:
+    "The validation set, without the rows that an earlier run trained the model on."
+    rows, earlier = spec.data.splits.validation, trained_before(spec.model)
+    assert rows is not None
+    is_new = ~np.isin(row_keys(rows), earlier)
+    return rows if is_new.all() else rows.select(np.flatnonzero(is_new))
+
+
+def _check_rows(precision: float, rows: int, described: str) -> None:
+    needed = math.ceil(fewest_answers(precision) / (1 - UNFAMILIAR_SHARE))
+    if rows >= needed:
+        return
+    familiar = math.ceil(rows * (1 - UNFAMILIAR_SHARE))
+    raise InputError(
+        f"min_precision is {precision}, but {rows:,} {described} can support at most "
+        f"{_rounded_down(float(precision_bound(familiar, familiar)))}, even if every answer is right. It takes at "
+        f"least {needed - rows:,} more, and about {_ROOM_FOR_MISTAKES * needed - rows:,} more if a few are wrong. "
+        "Label more rows, raise validation_rows, or lower min_precision."
+    )
+
+
+def check_min_precision(spec: RunSpec) -> None:
+    precision, objective, splits = spec.config.min_precision, spec.data.task.objective, spec.data.splits
     if precision is None:
         return
     if objective not in SERVING or SERVING[objective].model is not Classifier:
         raise InputError(f"min_precision is for classification, not {objective}. Leave it out.")
-    if data.splits.train is None or data.splits.validation is None:
+    if splits.train is None or splits.validation is None:
         raise InputError("min_precision needs training rows, and a validation set for its threshold. Add them.")
-    rows = len(data.splits.validation)
-    needed = math.ceil(fewest_answers(precision) / (1 - UNFAMILIAR_SHARE))
-    if rows < needed:
-        familiar = math.ceil(rows * (1 - UNFAMILIAR_SHARE))
-        raise InputError(
-            f"min_precision is {precision}, but {rows:,} validation rows can support at most "
-            f"{_rounded_down(float(precision_bound(familiar, familiar)))}, even if every answer is right. It takes at "
-            f"least {needed - rows:,} more, and about {5 * needed - rows:,} more if a few are wrong. "
-            f"Label more rows, move training rows there with validation_rows={5 * needed}, or lower min_precision."
-        )
+    rows = len(_held_out(spec))
+    is_all = rows == len(splits.validation)
+    _check_rows(precision, rows, "validation rows" if is_all else "validation rows that the model was not trained on")
 
 # %% ../../nbs/api/runs/abstention.ipynb #8f6875e2
 _LEAD_SHARE = 0.5
@@ -151,8 +167,8 @@ class Abstainer:
         return ngram_levels(_familiar_inputs(self.spec.data))
 
     def _fit(self, predictor: Predictor, objective: Objective, outputs: np.ndarray, truths: np.ndarray) -> Fitted:
-        rows, precision = self.splits.validation, self.spec.measure.min_precision
-        assert precision and rows is not None
+        rows, precision = _held_out(self.spec), self.spec.measure.min_precision
+        assert precision
         if rows is not self.splits.test:  # With `selection_only` it is, and the outputs are at hand.
             rows = sample_rows(rows, _MOST_VALIDATION_ROWS, seed=0)
             outputs, truths = answer_rows(predictor, objective, rows)

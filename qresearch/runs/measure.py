@@ -31,6 +31,7 @@ from .describe import caveats, describe_data, describe_model
 from .record import write_inputs
 from .references import references
 from .scoring import Measurer, predict_unlabelled, sparsity_curve
+from .seen import write_seen
 from .spec import RunSpec
 from .store import checkpoint_files, prediction_files
 from .variants import TRAINED, Variant, Variants, surviving
@@ -139,6 +140,7 @@ def _result(spec: RunSpec, variants: Variants, predictions: Path) -> RunResult:
 # %% ../../nbs/api/runs/measure.ipynb #baa11036
 def measure(spec: RunSpec, variants: Variants) -> Variants:
     folder = spec.folder
+    write_seen(spec)
     with sealed_write(folder / "predictions") as predictions:
         result = _result(spec, variants, predictions)
         delete_files(prediction_files(folder), folder)

@@ -52,7 +52,6 @@ def resolve(request: Request, announce: bool = False) -> RunSpec:
     hardware = detect_hardware(config.device)
     check_parameters(config, task, hardware)
     data = _data(config, task)
-    check_min_precision(config, data)
 
     choice = _choice(request, stored)
     if choice and (announce or not choice.is_downloaded):
@@ -113,6 +112,7 @@ def resolve(request: Request, announce: bool = False) -> RunSpec:
         given=tuple(_given_names(request)),
         cautions=tuple(cautions),
     )
+    check_min_precision(spec)
     if stored and not request.out and stored.identity.difference(spec.identity()):
         return resolve(replace(request, earlier_run=None))  # Say, a registered function was edited: it is a new run.
     if spec.starts_from_dense or spec.compares_with_dense:

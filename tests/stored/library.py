@@ -61,3 +61,6 @@ assert experiment.measure().result["variants"]["fp16"]["metrics"].keys() == {"ri
 bare = {"method": "none", "quantize": [], "sparsity_curve": []}
 assert qr.run("rows.csv", model=model, tokenizer=tokenizer, **bare).result["main"] == "sparse"
 assert {"path", "status", "task", "model", "metric", "score", "bytes"} <= set(qr.list_runs("."))
+both = qr.evaluate_models(["run", small], "rows.csv", variant="dense")
+assert len(both.evaluations) == 2 and {"label", "difference", "low", "high"} <= set(both.per_class)
+assert both.left_out and {"row", "text", "label"} <= set(both.changed)
