@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -17,8 +18,10 @@ import jsonschema
 import numpy as np
 import pytest
 import uvicorn
-from helpers import TEXTS
+from bs4 import BeautifulSoup
+from helpers import TEXTS, program
 from huggingface_hub import InferenceClient
+from starlette.responses import HTMLResponse
 
 import qresearch as qr
 from qresearch.cli.main import main
@@ -61,9 +64,11 @@ class Client:
 
 
 @contextmanager
-def serving(served, **given):
+def serving(served, test_page="", **given):
     settings = Settings(port=0, **given)
-    server = uvicorn.Server(uvicorn.Config(make_app(served, settings), log_level="warning", ws="none"))
+    app = make_app(served, settings)
+    app.add_route("/test", lambda request: HTMLResponse(test_page))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
     with listen(settings) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
@@ -148,6 +153,7 @@ def test_a_wrong_route_names_the_right_one(client):
 
 def test_requests_share_a_batch_and_the_queue_has_an_end(dense):
     model, served = opened(dense)
+    model.served.runner.cores = 1
     running, release, sizes = threading.Event(), threading.Event(), []
 
     def details(rows):
@@ -156,7 +162,7 @@ def test_requests_share_a_batch_and_the_queue_has_an_end(dense):
         release.wait(60)
         return model.predict_details(rows)
 
-    texts = [f"{number} good" for number in range(5)]
+    texts = [f"{number} good" for number in range(5)]  # Of equal length.
     with serving(replace(served, details=details), max_queue=4) as client, ThreadPoolExecutor(5) as pool:
         sent = [pool.submit(client.send, "/details", json.dumps({"inputs": texts[0]}).encode())]
         running.wait(60)
@@ -168,6 +174,23 @@ def test_requests_share_a_batch_and_the_queue_has_an_end(dense):
             assert request is refused or request.result() == (200, expected)
     status, answer = refused.result()
     assert (status, answer["error_type"], sizes) == (429, "Overloaded", [1, 3])
+
+
+def test_concurrent_requests_each_get_their_own_answer(dense):
+    model, served = opened(dense)
+    model.served.runner.cores = 3
+    texts = [f"{number} {'the ' * (number % 5)}good" for number in range(120)]
+    expected = model.predict_details(texts)
+    with serving(served) as client, ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(lambda text: client.post("/details", inputs=text), texts)) == expected
+
+
+def test_an_abstention_has_no_labels(dense):
+    model, served = opened(dense)
+    model.served.abstains = lambda inputs, logits: np.array([text == "the" for text in inputs])
+    with serving(served) as client:
+        assert [len(labels) for labels in client.post("/predict", inputs=["the", "good"])] == [0, 2]
+        assert len(client.post("/predict", inputs="the", raw_scores=True)) == 2
 
 
 def test_a_failure_is_no_200_and_logs_no_text(dense, capsys):
@@ -222,9 +245,9 @@ def test_an_export_leaves_a_users_own_server(dense):
 
 
 @contextmanager
-def trained(parameters):
+def trained(parameters, test_page=""):
     model, served = opened(qr.run(**parameters | {"max_steps": 2, "quantize": "int8"}))
-    with serving(served) as client:
+    with serving(served, test_page) as client:
         assert client.get("/info")["objective"] == model.about["objective"]
         yield model, client
 
@@ -271,6 +294,36 @@ def test_a_tagger_gives_entities(jobs):
         assert [(entity.entity_group, entity.word) for entity in entities] == [
             (entity["label"], entity["text"]) for entity in expected[0]
         ]
+
+
+MARKUP = "\U0001f600 <img src=x onerror=alert(1)> good <b>bad</b> &amp;"
+# It types into the server's page as a user would, and copies what the two pages then show.
+USER = f"""<meta charset="utf-8"><iframe src="/"></iframe><iframe src="/docs"></iframe><script type="module">
+async function shown(frame, selector) {{
+  while (!frames[frame].document.querySelector(selector)) await new Promise((done) => setTimeout(done, 50));
+  return frames[frame].document.querySelector(selector);
+}}
+(await shown(0, "textarea")).value = {json.dumps(MARKUP)};
+(await shown(0, "button")).click();
+document.body.append(await shown(0, ".prediction"), (await shown(1, "pre")).parentNode);
+</script>"""
+
+
+@pytest.mark.slow
+def test_in_a_browser_a_text_stays_text(jobs):
+    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
+    flags += " --disable-sync --user-data-dir=profile --virtual-time-budget=60000 --dump-dom"
+    if os.geteuid() == 0:
+        flags += " --no-sandbox"
+    with trained(jobs["tagging"], USER) as (model, client):
+        command = [program("chromium"), *flags.split(), f"{client.url}/test"]
+        page = BeautifulSoup(subprocess.run(command, capture_output=True, timeout=120).stdout, "html.parser")
+    prediction = page.find(class_="prediction")
+    labels = [label.extract().text for label in prediction("small")]
+    (entities,) = model.predict([MARKUP])
+    assert entities and labels == [entity["label"] for entity in entities]
+    assert prediction.text == MARKUP and not page(["img", "b"])
+    assert f"curl {client.url}/entities" in page.main.text
 
 
 @pytest.mark.slow

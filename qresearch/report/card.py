@@ -7,12 +7,16 @@ __all__ = ['model_card']
 
 # %% ../../nbs/api/report/card.ipynb #4fbeebd4
 import re
+import shlex
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ..config.files import DESCRIPTION, read_json
 from ..config.parameters import without_folders
 from ..objectives.table import report_of
+from .abstention import coverage_sentence
 from .answer import verdict
 from .exports import markdown_code, markdown_table, markdown_text
 from .run import repeat_call
@@ -95,38 +99,51 @@ def _limits(result: RunResult) -> list[str]:
     return [*limits, "The terms of the starting model and of the data apply to it."]
 
 
-def _example(result: RunResult) -> str:
+def _example(result: RunResult, folder: Path) -> str:
     "An argument that the folder's predict.py takes, for a shell."
-    return r"$'A first text\tA second text'" if "text_pair" in result.data.columns else '"A text to answer"'
+    if read_json(folder / DESCRIPTION).get("paired"):
+        return r"$'A first text\tA second text'"
+    if report_of(result).pipeline_tag == "fill-mask":
+        return shlex.quote(f"A word is {read_json(folder / 'tokenizer_config.json')['mask_token']} here")
+    return '"A text to answer"'
 
 
-def _use(result: RunResult, has_script: bool) -> str:
-    if not has_script:
+def _use(result: RunResult, folder: Path | None) -> str:
+    if folder is None or not (folder / "serve.py").is_file():
         code = 'import qresearch as qr\n\nmodel = qr.load(".")  # This folder\nmodel.predict([...])'
         return markdown_code(code, "python")
     lines = [
         "pip install -r requirements.txt",
-        f"python predict.py {_example(result)}",
+        f"python predict.py {_example(result, folder)}",
         "python serve.py  # Then open http://127.0.0.1:8080",
     ]
     container = "In a container: `docker build -t model . && docker run --rm -p 127.0.0.1:8080:8080 model`."
     return markdown_code("\n".join(lines), "sh") + f"\n\nRun these in this folder. They need no qresearch. {container}"
 
 
+def _abstention(result: RunResult, variant: str) -> list[str]:
+    coverage = result.variants[variant].abstention
+    if coverage is None:
+        return []
+    where = "Only predict.py, serve.py and qresearch abstain; a tool that reads the weights itself always answers."
+    return [markdown_text(f"{coverage_sentence(variant, coverage, result.config['min_precision'])} {where}")]
+
+
 def _bullets(items: list[str]) -> str:
     return "\n".join(f"- {markdown_text(item)}" for item in items)
 
 
-def model_card(result: RunResult, variant: str | None = None, has_script: bool = False) -> str:
-    "`has_script` says that the folder has a predict.py. The card opens with the lines that run it."
+def model_card(result: RunResult, variant: str | None = None, folder: Path | None = None) -> str:
+    "`folder` is that of the variant. The card opens with the lines that run it."
     title = f"{_name(result.model)} on {result.data.name}"
     parts = [
         f"---\n{yaml.safe_dump(_metadata(result, variant or result.main), sort_keys=False)}---",
         "# " + markdown_text(f"{title}: {variant}" if variant else title),
-        _use(result, has_script),
+        _use(result, folder),
         "## Scores",
         markdown_text(verdict(result)),
         _scores(result).rstrip(),
+        *_abstention(result, variant or result.main),
         "## How it was made",
         _bullets(_facts(result)),
         markdown_code(_call(result), "python"),

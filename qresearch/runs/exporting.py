@@ -44,7 +44,7 @@ def _write_card(folder: Path, draft: Path) -> None:
 
     result = read_result(folder.parent) if (folder.parent / "run.json").is_file() else None
     if result and folder.name in result.variants:
-        write_text(draft / CARD, model_card(result, folder.name, (draft / "predict.py").is_file()))
+        write_text(draft / CARD, model_card(result, folder.name, draft))
     elif (folder / CHECKSUMS).is_file() and (folder / CARD).is_file():
         shutil.copyfile(folder / CARD, draft / CARD)
 

@@ -146,7 +146,7 @@ def measure(spec: RunSpec, variants: Variants) -> Variants:
         delete_files(prediction_files(folder), folder)
     write_text(folder / "README.md", model_card(result))
     for name in result.variants:
-        write_text(folder / name / "README.md", model_card(result, name, (folder / name / "predict.py").is_file()))
+        write_text(folder / name / "README.md", model_card(result, name, folder / name))
     write_json(folder / "result.json", result.to_dict())
     if not variants.failed:
         delete_files(checkpoint_files(folder), folder)

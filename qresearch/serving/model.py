@@ -64,6 +64,8 @@ class Runner:
     def __init__(self, file: Path | bytes, threads: int = 0) -> None:
         self.file = file
         self.threads = threads
+        self.cores = threads or os.cpu_count() or 1
+        self.is_crowded = False  # A server sets it while it has a call for each core. Each then takes one thread.
         self.session = start_session(file, threads)
         self.inputs = [node.name for node in self.session.get_inputs()]
         outputs = [node.name for node in self.session.get_outputs()]
@@ -79,9 +81,8 @@ class Runner:
     def logits(self, ids: Sequence, types: Sequence | None) -> list[np.ndarray]:
         "Of each row. `types` has its `token_type_ids`, if the model takes them."
         batches = _equal_length_batches(ids)
-        threads = self.threads or os.cpu_count() or 1
-        in_parallel = threads > 1 and len(batches) >= _BATCHES_PER_THREAD * threads
-        session = self._single_threaded if in_parallel else self.session
+        in_parallel = self.cores > 1 and len(batches) >= _BATCHES_PER_THREAD * self.cores
+        session = self._single_threaded if in_parallel or self.is_crowded else self.session
         by_row: dict[int, np.ndarray] = {}
 
         def run(rows: list[int]) -> None:
@@ -92,7 +93,7 @@ class Runner:
             by_row.update(zip(rows, session.run([self.output], feed)[0], strict=True))
 
         if in_parallel:
-            with ThreadPoolExecutor(threads) as pool:
+            with ThreadPoolExecutor(self.cores) as pool:
                 list(pool.map(run, batches))
         else:
             for rows in batches:

@@ -7,12 +7,17 @@ __all__ = ['Refusal', 'Call', 'Job', 'Batcher']
 
 # %% ../../../nbs/api/serving/http/batching.ipynb #6d1a9fab
 import asyncio
+import threading
+from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
 
 # %% ../../../nbs/api/serving/http/batching.ipynb #34ab85ee
-_BATCH_ROWS = 256  # A larger batch is no faster, and delays its first request's answer.
+# A larger batch is no faster, and delays its first request's answer.
+_BATCH_ROWS = 256
+_BATCH_CHARACTERS = 50_000
 
 
 class Refusal(Exception):
@@ -29,24 +34,24 @@ class Call:
 
     function: Callable[..., Sequence]
     options: tuple[Hashable, ...] = ()
+    tokens: int | None = None  # Keeps requests of different lengths apart.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Job:
-    call: Call
     rows: list
+    share: float  # Of a full batch.
     future: asyncio.Future
 
 # %% ../../../nbs/api/serving/http/batching.ipynb #13ab8344
-def _outcomes(jobs: list[Job]) -> list[Sequence | Exception]:
+def _outcomes(call: Call, jobs: list[Job]) -> list[Sequence | Exception]:
     "For each job its results, or its error."
-    call = jobs[0].call
     try:
         results = call.function([row for job in jobs for row in job.rows], *call.options)
     except Exception as error:
         if len(jobs) == 1:
             return [error]
-        return [outcome for job in jobs for outcome in _outcomes([job])]
+        return [outcome for job in jobs for outcome in _outcomes(call, [job])]
     outcomes: list[Sequence | Exception] = []
     start = 0
     for job in jobs:
@@ -55,42 +60,59 @@ def _outcomes(jobs: list[Job]) -> list[Sequence | Exception]:
     return outcomes
 
 
+def _deliver(jobs: list[Job], outcomes: list[Sequence | Exception]) -> None:
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        if job.future.cancelled():
+            continue
+        if isinstance(outcome, Exception):
+            job.future.set_exception(outcome)
+        else:
+            job.future.set_result(outcome)
+
+
 class Batcher:
-    def __init__(self, max_queue: int) -> None:
+    "It runs up to `threads` batches at a time. The calls take turns, in the order of their arrival."
+
+    def __init__(self, max_queue: int, threads: int = 1) -> None:
         self.max_queue = max_queue
-        self._jobs: list[Job] = []  # Those that run or wait, the oldest first.
-        self._thread = ThreadPoolExecutor(1, "model")
-        self._worker: asyncio.Task | None = None
+        self.threads = threads
+        self.unanswered = 0  # Requests that run or wait.
+        self._pool = ThreadPoolExecutor(threads, "model")
+        self._lock = threading.Lock()  # For the next two.
+        self._waiting: dict[Call, list[Job]] = {}
+        self._workers = 0
 
-    async def run(self, call: Call, rows: list) -> Sequence:
-        if len(self._jobs) >= self.max_queue:
+    async def run(self, call: Call, rows: list, characters: int = 0) -> Sequence:
+        if self.unanswered >= self.max_queue:
             raise Refusal(429, f"The server is overloaded: {self.max_queue:,} requests await an answer. Try again.")
-        job = Job(call, rows, asyncio.get_running_loop().create_future())
-        self._jobs.append(job)
-        if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
-        return await job.future
+        loop = asyncio.get_running_loop()
+        job = Job(rows, max(len(rows) / _BATCH_ROWS, characters / _BATCH_CHARACTERS), loop.create_future())
+        with self._lock:
+            self._waiting.setdefault(call, []).append(job)
+            if self._workers < self.threads:
+                self._workers += 1
+                self._pool.submit(self._work, loop)
+        self.unanswered += 1
+        try:
+            return await job.future
+        finally:
+            self.unanswered -= 1
 
-    def _next_batch(self) -> list[Job]:
-        "The oldest job, and those with its call that fit."
-        oldest, *others = self._jobs
-        batch = [oldest]
-        rows = len(oldest.rows)
-        for job in others:
-            if job.call == oldest.call and rows + len(job.rows) <= _BATCH_ROWS:
-                batch.append(job)
-                rows += len(job.rows)
-        return batch
+    def _next_batch(self) -> tuple[Call, list[Job]]:
+        call = next(iter(self._waiting))
+        jobs = self._waiting.pop(call)
+        filled = list(accumulate(job.share for job in jobs))
+        count = max(bisect_right(filled, 1), 1)
+        if jobs[count:]:
+            self._waiting[call] = jobs[count:]
+        return call, jobs[:count]
 
-    async def _work(self) -> None:
-        while self._jobs:
-            batch = self._next_batch()
-            outcomes = await asyncio.get_running_loop().run_in_executor(self._thread, _outcomes, batch)
-            for job, outcome in zip(batch, outcomes, strict=True):
-                self._jobs.remove(job)
-                if job.future.cancelled():
-                    continue
-                if isinstance(outcome, Exception):
-                    job.future.set_exception(outcome)
-                else:
-                    job.future.set_result(outcome)
+    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
+        "Until no request waits. A worker takes its next batch itself, so it never idles while the event loop is busy."
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._workers -= 1
+                    return
+                call, jobs = self._next_batch()
+            loop.call_soon_threadsafe(_deliver, jobs, _outcomes(call, jobs))

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Item', 'Many', 'Pair', 'Body', 'Inputs', 'Texts', 'Pairs', 'Question', 'Questions', 'Parameters', 'PredictOptions',
-           'PredictTexts', 'PredictPairs', 'EmbedTexts', 'RerankTexts', 'Described', 'Prediction', 'Rank', 'Entity',
-           'HubEntity', 'Details', 'ErrorResponse']
+           'PredictTexts', 'PredictPairs', 'HubTexts', 'EmbedTexts', 'RerankTexts', 'Described', 'Prediction', 'Rank',
+           'Entity', 'HubEntity', 'Details', 'ErrorResponse']
 
 # %% ../../../nbs/api/serving/http/bodies.ipynb #4ede4ce5
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -18,13 +18,14 @@ from .batching import Refusal
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # Else a million wrong items would make a million errors.
 Pair = tuple[str, str]
+_LENIENT = ConfigDict(extra="ignore")
 _TEXT = "My parcel never arrived."
 _QUESTION = "When will it arrive?"
 _PASSAGE = "Parcels arrive within three days."
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(strict=True, defer_build=True)
+    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
 
     truncate: bool | None = Field(
         None, description="true or false: whether to cut a text that the model cannot read whole"
@@ -38,13 +39,16 @@ class Body(BaseModel):
         try:
             return cls.model_validate_json(content)
         except ValidationError as invalid:
-            error = invalid.errors(include_input=False)[0]
+            errors = invalid.errors(include_input=False)
+        error = next((error for error in errors if error["type"] != "extra_forbidden"), errors[0])
         if error["type"] == "json_invalid":
             raise Refusal(400, f"The body is not JSON in UTF-8. {error['msg']}.")
         if not error["loc"]:
             required = [name for name, field in cls.model_fields.items() if field.is_required()]
             raise Refusal(422, f"The body must be a JSON object with `{'` and `'.join(required)}`.")
         name = str(error["loc"][0])
+        if name not in cls.model_fields:
+            raise Refusal(422, f"This route has no field `{name:.80}`, only `{'`, `'.join(cls.model_fields)}`.")
         problem = "is missing" if error["type"] == "missing" and len(error["loc"]) == 1 else "is not valid"
         raise Refusal(422, f"`{name}` {problem}. It must be {cls.model_fields[name].description}.")
 
@@ -100,6 +104,8 @@ class Parameters(BaseModel):
 
 
 class PredictOptions(Inputs):
+    model_config = _LENIENT
+
     raw_scores: bool = Field(False, description="true or false: whether to give logits")
     parameters: Parameters | None = Field(None, description='{"top_k": N}, to give only the N best labels')
 
@@ -114,10 +120,14 @@ class PredictTexts(PredictOptions):
 
 
 class PredictPairs(Pairs, PredictOptions):
-    pass
+    model_config = _LENIENT
 
 
-class EmbedTexts(Texts):
+class HubTexts(Texts):
+    model_config = _LENIENT
+
+
+class EmbedTexts(HubTexts):
     prompt_name: Literal["query", "document"] | None = Field(None, description="query, the default, or document")
     normalize: bool | None = Field(
         None, description="true or false; the default is true, unless the model compares vectors by their dot product"
@@ -127,6 +137,8 @@ class EmbedTexts(Texts):
 
 
 class RerankTexts(Body):
+    model_config = _LENIENT
+
     query: str = Field(description="a text", examples=[_QUESTION])
     texts: Many[str] = Field(description="a list of texts", examples=[[_TEXT, _PASSAGE]])
     raw_scores: bool = Field(False, description="true or false: whether to give logits")

@@ -22,6 +22,7 @@ button { padding: .3rem 1.2rem; font: inherit; }
 pre { padding: .6rem; background: #8882; font-size: .85rem; white-space: pre-wrap; max-height: 20rem; overflow: auto; }
 table { border-collapse: collapse; margin: .5rem 0; }
 td { padding: .2rem 1rem .2rem 0; vertical-align: top; overflow-wrap: break-word; }
+mark { margin: 0 .1em; padding: 0 .2em; }
 mark small { margin-left: .3em; font-weight: bold; }
 .prediction { font-size: 1.2rem; white-space: pre-wrap; }
 .error { color: #d55e00; }
@@ -88,8 +89,8 @@ function marked(text, entities) {
   return [...parts, characters.slice(end).join("")];
 }
 
-function shown(prediction, text) {
-  if (prediction === null) return ["The model abstains: it is not sure enough."];
+function shown({ prediction, abstained }, text) {
+  if (prediction === null) return [`The model abstains (${abstained}).`];
   if (info.routes.includes("/entities")) return marked(text, prediction);
   if (info.routes.includes("/embed")) return [`A vector of ${prediction.length} numbers`];
   return [[prediction].flat().join(", ") || "(nothing)"];
@@ -105,7 +106,7 @@ form.onsubmit = async (event) => {
     const hasScores = info.routes.includes("/predict") && info.labels.length;
     const best = hasScores ? await ask("predict", { ...body, parameters: { top_k: 5 } }) : [];
     result.replaceChildren(
-      element("p", { className: "prediction", dir: "auto" }, ...shown(details.prediction, texts[0])),
+      element("p", { className: "prediction", dir: "auto" }, ...shown(details, texts[0])),
       table(best.map(({ label, score }) => [label, element("meter", { value: score }), score.toFixed(3)])),
       element("pre", {}, JSON.stringify(details)),
     );

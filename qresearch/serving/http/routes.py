@@ -19,6 +19,7 @@ from qresearch.serving.http.bodies import (
     EmbedTexts,
     Entity,
     HubEntity,
+    HubTexts,
     Inputs,
     Pairs,
     Prediction,
@@ -125,7 +126,9 @@ def _tagger_routes(model: Any) -> list[ModelRoute]:
     return [
         ModelRoute("/entities", summary, Texts, list[Entity] | list[list[Entity]], _entities),
         _details_route(Texts),
-        ModelRoute("/", f"As /entities, {_FOR_THE_HUB}", Texts, list[HubEntity] | list[list[HubEntity]], _hub_entities),
+        ModelRoute(
+            "/", f"As /entities, {_FOR_THE_HUB}", HubTexts, list[HubEntity] | list[list[HubEntity]], _hub_entities
+        ),
     ]
 
 

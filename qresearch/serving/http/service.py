@@ -27,6 +27,10 @@ class ServedModel:
     details: Callable[[list], list[dict[str, Any]]]
 
 
+def _texts_of(row: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (row,) if isinstance(row, str) else row
+
+
 def check_size(rows: list, settings: Settings) -> None:
     if not rows:
         raise Refusal(400, "The list of texts is empty.")
@@ -37,7 +41,7 @@ def check_size(rows: list, settings: Settings) -> None:
             "server with a higher --max-texts.",
         )
     for index, row in enumerate(rows):
-        length = len(row) if isinstance(row, str) else max(map(len, row))
+        length = max(map(len, _texts_of(row)))
         if length > settings.max_characters:
             raise Refusal(
                 413,
@@ -52,19 +56,31 @@ def _finite(outputs: np.ndarray) -> np.ndarray:
     return outputs
 
 # %% ../../../nbs/api/serving/http/service.ipynb #5c2aa455
+_SHORT_TEXT = 1000  # Characters. A longer text gains little from a batch, and would hold up the event loop.
+
+
 class Service:
     def __init__(self, served: ServedModel, settings: Settings) -> None:
         self.served = served
         self.model = served.model
         self.settings = settings
-        self._batcher = Batcher(settings.max_queue)
+        self._queues_by_length = hasattr(self.model.runner, "is_crowded")
+        self._batcher = Batcher(settings.max_queue, self.model.runner.cores if self._queues_by_length else 1)
 
     async def ask(self, function: Callable[..., Sequence], body: Body, *options: Any) -> Sequence:
         "What `function`, one of the methods below, gives for the texts of `body`."
         rows = body.rows()
         check_size(rows, self.settings)
+        texts = [text for row in rows for text in _texts_of(row)]
+        characters = sum(map(len, texts))
+        tokens = None
+        if self._queues_by_length:
+            if len(rows) == 1 and characters <= _SHORT_TEXT:
+                tokens = sum(map(len, self.model.tokenizer.ids(texts)))
+            self.model.runner.is_crowded = self._batcher.unanswered + 1 >= self._batcher.threads > 1
+        call = Call(function, (self._why_not_truncate(body), *options), tokens)
         try:
-            return await self._batcher.run(Call(function, (self._why_not_truncate(body), *options)), rows)
+            return await self._batcher.run(call, rows, characters)
         except ValueError as error:  # A model's own refusal, as of a question without a context.
             raise Refusal(422, str(error)) from None
 
