@@ -3,9 +3,9 @@
 Finished runs under runs/ are reused; delete them to measure again.
 """
 
-import base64
 import re
 import runpy
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -20,12 +20,11 @@ from qresearch.report.page import Report, table, tag
 
 
 class Entry(NamedTuple):
-    """The `notebook` is executed with each of `calls`, and the pages are joined; or those `beside` its own page."""
+    """The `notebook` is executed with each of `calls`, and the pages are joined."""
 
     about: str
     notebook: str
     calls: list[dict[str, object]]
-    beside: tuple[str, ...] = ()
 
 
 FOLDER = Path(__file__).parent
@@ -34,11 +33,7 @@ SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
 FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
-SCOREBOARD = {
-    "search_minutes": 8,
-    "tuning_seconds": 60,
-    "without": "sst2:setfit,news:setfit,mrpc:model2vec,mrpc:setfit",
-}
+SCOREBOARD = {"tuning_seconds": 60, "without": "sst2:setfit,news:setfit,mrpc:model2vec,mrpc:setfit"}
 REPORTS = {
     "rte": Entry("One run with the defaults on RTE: dense and int8", "train", [{"task": "rte"}]),
     "scoreboard": Entry("shrink beside TF-IDF, fastText, model2vec and SetFit", "scoreboard", [SCOREBOARD]),
@@ -46,7 +41,6 @@ REPORTS = {
         "The scoreboard's search: the smallest model within one point of MiniLM",
         "scoreboard",
         [SCOREBOARD],
-        ("banking77/report.html",),
     ),
     "glue": Entry(
         "Four GLUE tasks: dense, pruned and int8, beside published figures",
@@ -220,15 +214,18 @@ def main(names: list[str]) -> None:
     for name in set(names) - {*REPORTS, "index"}:
         sys.exit(f"There is no report {name!r}. {suggestion(name, REPORTS)}")
     for name in (name for name in names or REPORTS if name != "index"):
-        _, notebook, calls, beside = REPORTS[name]
+        _, notebook, calls = REPORTS[name]
         if name == "chat":
             runpy.run_path(str(FOLDER / "snips_requests.py"), run_name="__main__")
         files = [rendered(notebook, call) for call in calls]
-        pages = [file.read_text(encoding="utf-8") for file in [files[0].parent / name for name in beside] or files]
-        write_text(target := FOLDER / f"{name}.html", one_page(pages))
+        if notebook == "scoreboard":  # Its results are kept, and its pages are rendered from those.
+            results = str(files[0].with_suffix(".json").resolve())
+            subprocess.run(
+                [sys.executable, "-m", "reports.tools.scoreboard_page", results], cwd=FOLDER.parent, check=True
+            )
+            continue
+        write_text(target := FOLDER / f"{name}.html", one_page([file.read_text(encoding="utf-8") for file in files]))
         print(target)
-        if name == "shrink":  # Its first figure is the README's picture.
-            write_text(FOLDER / "shrink.svg", base64.b64decode(pages[0].split("base64,")[1].split('"')[0]).decode())
     print(index().save())
 
 

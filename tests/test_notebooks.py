@@ -128,7 +128,7 @@ def test_a_tutorial_runs(toys, name, model, words):
     [
         ("sweep", "--seed 0,1 --quantize none --sparsity-curve none --max_steps 2", "2 runs on reviews"),
         ("search", "--space lr=1e-3..1e-2 --trials 2 --max-steps 1", "The best of 2 trials"),
-        ("shrink", "--max-drop 1 --minutes 1e-6 --max-steps 2", "Nothing met the budget"),
+        ("shrink", "--max-bytes 1 --minutes 1e-6 --max-steps 2", "Nothing met the budget"),
     ],
 )
 def test_the_command_line_runs_a_studys_notebook(toys, reviews, capsys, study, flags, words):

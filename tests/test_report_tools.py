@@ -21,7 +21,7 @@ from reports.tools.contender import typical_rows
 from reports.tools.peers import stock_logits, stock_model, stock_qlora
 from reports.tools.pruning import compare_pruning
 from reports.tools.pruning_page import holds_until
-from reports.tools.resampling import holding_rates
+from reports.tools.resampling import Pool, holding_rates
 from reports.tools.runtimes import RUNTIMES, open_runtime, save_traced
 from reports.tools.scoreboard import _kept
 from reports.tools.scoreboard_page import is_matched
@@ -82,17 +82,22 @@ def test_the_scoreboard_keeps_a_result_and_retries_a_failure():
 
 
 def test_our_rule_keeps_the_budget_more_often_than_the_plain_one():
-    """Six students each truly lose 2.5 points, and one nearly always looks good enough. The seventh loses nothing."""
-    rng, labels = np.random.default_rng(0), np.arange(4000) % 2
-    right = rng.random(4000) < 0.9
-    flips = [rng.random(4000) < np.where(right, 0.058, 0.275) for _ in range(6)] + [np.zeros(4000, bool)]
-    models = [
-        TrialModel.model_construct(bytes=size, ship_bytes=size, speedup=1, expected=-0.04 if size < 6 else 0)
-        for size in range(7)
-    ]
-    predictions = np.array([labels ^ ~right ^ flip for flip in flips])
-    rates = holding_rates(Budget(Metric("accuracy"), 1), models, predictions, labels ^ ~right, labels, 300, rounds=40)
-    assert rates["plain"]["held"] < 0.6 and rates["ours"]["held"] >= 0.9
+    """Six students each truly lose over a point, and one often looks good enough. The seventh loses nothing."""
+    rng = np.random.default_rng(0)
+    truth = 3 * rng.normal(size=(4000, 2))
+    labels = (truth + rng.gumbel(size=truth.shape)).argmax(1)
+    logits = [truth + 0.9 * rng.normal(size=truth.shape) for _ in range(6)] + [truth]
+    models = [TrialModel.model_construct(bytes=size, ship_bytes=size, speedup=1) for size in range(1, 8)]
+    rates = holding_rates(Budget(Metric("accuracy"), 1), Pool(labels, truth, models, logits), 300, rounds=40)["size"]
+    assert rates["plain"]["held"] < 0.75 and rates["ours"]["held"] >= 0.9
+
+
+def test_a_rule_that_never_chose_a_model_is_not_said_to_have_held():
+    labels = np.arange(40) % 2
+    right = 5 * np.eye(2)[labels]
+    pool = Pool(labels, right, [TrialModel.model_construct(ship_bytes=1, speedup=1)], [-right])
+    rates = holding_rates(Budget(Metric("accuracy"), 1), pool, 20, rounds=2)
+    assert rates["speed"]["ours"] == {"chose": 0, "held": None, "median_cost": None}
 
 
 def test_a_rival_is_matched_by_a_model_that_is_as_accurate_and_no_larger():

@@ -146,7 +146,7 @@ def test_shrink_trains_its_students_on_ray(quick, cluster):
     with (
         patch(
             "qresearch.studies.shrink.candidates_for",
-            lambda spec: [it for it in candidates_for(spec) if it.name in names],
+            lambda *given: [it for it in candidates_for(*given) if it.name in names],
         ),
         counting_steps() as steps,
     ):

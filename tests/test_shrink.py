@@ -2,40 +2,44 @@
 
 import json
 import logging
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
 import pandas as pd
 import pytest
 from helpers import counting_steps, interrupted_after
 
 import qresearch as qr
+from qresearch.cli.main import main
 from qresearch.config.files import weight_files
-from qresearch.results.scores import Metric
-from qresearch.results.studies import TrialModel
+from qresearch.report.style import times
+from qresearch.results.scores import Estimate
 from qresearch.runs import teachers
+from qresearch.studies.shrink.agreement import Agreement
 from qresearch.studies.shrink.budget import Budget
 from qresearch.studies.shrink.candidates import candidates_for
 from qresearch.training.trainer import RaggedTrainer
-from reports.tools.resampling import holding_rates
 from reports.tools.scoreboard import scoreboard
+from reports.tools.scoreboard_page import scoreboard_report
 
 pytestmark = pytest.mark.slow
 
-CANDIDATES = ("quantized", "trimmed", "static-conv 32", "embbert", "slim 2×8×16")
+CANDIDATES = ("quantized", "static-conv 32", "trimmed", "embbert")
+ROUNDS = ("sparse 80%", "sparse 90%")
 
 
 def only(*names):
-    return patch(
-        "qresearch.studies.shrink.candidates_for", lambda spec: [it for it in candidates_for(spec) if it.name in names]
-    )
+    def chosen(*given):
+        return [candidate for candidate in candidates_for(*given) if candidate.name in names]
+
+    return patch("qresearch.studies.shrink.candidates_for", chosen)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def few_candidates():
-    with only(*CANDIDATES), patch("qresearch.studies.shrink.standings._MAX_TRIALS", 2):
+    with only(*CANDIDATES):
         yield
 
 
@@ -64,10 +68,19 @@ def outcomes(shrunk):
     return {each["name"]: each["outcome"] for each in shrunk.result["tried"]}
 
 
-def test_the_baseline_is_timed_once_for_the_candidates_and_again_for_the_winner(small):
-    runs = [qr.open_run(path) for path in (*set(small.table.path), small.best.path)]
-    *candidates, winner = (run.result["baseline"]["examples_per_second"] for run in runs)
-    assert len(candidates) > 1 and len(set(candidates)) == 1 and winner != candidates[0]
+def test_the_winner_has_one_speed_in_the_study_and_on_its_page(small):
+    (speedup,) = small.table.speedup[small.table.bytes == small.best.bytes]
+    assert small.result["winner"]["speedup"] == speedup
+    assert small.best.examples_per_second / small.baseline.examples_per_second == pytest.approx(speedup)
+    assert f"has {times(speedup)} its speed" in page(small)
+
+
+def test_the_reports_commands_export_the_winner_and_the_alternatives(small):
+    commands = set(re.findall(r"qresearch (export \S+) OUT", small.report()._repr_html_()))
+    assert commands and "qresearch serve OUT" in page(small) and "it won" in page(small)
+    for number, command in enumerate(commands):
+        assert main([*command.split(), f"out-{number}"]) == 0
+        assert qr.load(f"out-{number}").predict(["the good good"]) == ["positive"]
 
 
 def test_the_report_says_what_the_winner_does_to_the_scores_that_the_budget_leaves_free(small):
@@ -91,9 +104,7 @@ def test_the_winner_is_the_smallest_that_meets_the_budget_and_its_file_has_its_n
             choice.bytes,
             choice.ship_bytes,
         )
-    assert (
-        "is met" in page(small) and "reference, tfidf" in page(small) and qr.open_study(small.path).best == small.best
-    )
+    assert "is met" in page(small) and "tfidf" in page(small) and qr.open_study(small.path).best == small.best
 
 
 def test_only_the_baseline_and_the_winner_are_scored_on_the_test_set(small):
@@ -125,7 +136,7 @@ def test_when_nothing_meets_the_budget_the_nearest_are_shown(again):
     assert (
         fast.best is None and fast.config is None and not fast.met and outcomes(fast)["embbert"].endswith("slow to win")
     )
-    assert "Nothing met the budget" in page(fast) and "The nearest, on the validation set" in page(fast)
+    assert "Nothing met the budget" in page(fast) and "it is not clear of min_speedup" in page(fast)
 
 
 def test_a_winner_that_misses_on_the_test_set_is_reported(again):
@@ -139,33 +150,95 @@ def test_a_winner_that_misses_on_the_test_set_is_reported(again):
     assert missed.best and not missed.met and "but misses max_drop=31 on test" in page(missed)
 
 
-def test_too_few_rows_are_said_and_let_no_student_win(again):
-    with only("quantized", "static-conv 32"):
-        strict = qr.shrink(**again, max_drop=0.01)
-    assert "20 validation rows are too few" in page(strict)
-    assert not strict.table[strict.table.agreement < 0.999].meets_budget.any()
+def test_where_few_rows_prove_nothing_the_student_is_shown_beside_the_safe_choice(again):
+    def unsure_of_students(agreement, folder):
+        is_student = qr.open_run(folder.parent).record.config["teacher"]
+        return 0.95, Estimate(value=-0.01, interval=[-0.05, 0.03]) if is_student else Estimate(value=0, interval=[0, 0])
+
+    shutil.rmtree("copy/trials")
+    with (
+        only("quantized", "static-conv 32"),
+        patch.object(Agreement, "compare", unsure_of_students),
+        patch("qresearch.report.shrink._FAR_SMALLER", 1),
+    ):
+        strict = qr.shrink(**again, max_drop=1)
+        said = repr(strict)
+    assert "20 validation rows are too few" in page(strict) and strict.result["winner"]["candidate"] == "quantized"
+    for text in (said, page(strict)):
+        assert "may be good enough too: on 20 validation rows its drop is 1.00 (95% interval −3.00 to 5.00)" in text
 
 
-def test_a_baseline_that_takes_all_the_time_is_said_to_at_its_start(call, caplog):
-    hurried = qr.shrink(**call | {"out": "late", "max_steps": 9}, max_bytes=1e6, minutes=1e-6)
+def test_without_time_the_static_student_still_gets_its_turn_and_the_rest_is_named(call, caplog):
+    with only("quantized", "static 32", *ROUNDS), caplog.at_level("INFO", "qresearch"):
+        hurried = qr.shrink(**call | {"out": "late", "max_steps": 9}, max_bytes=1e6, minutes=1e-6)
     said = [record.message for record in caplog.records if record.levelno == logging.WARNING]
-    assert "The baseline alone will take" in said[0]
-    assert hurried.best is None and hurried.front.empty and "More minutes would try more" in page(hurried)
+    assert "The baseline alone will take" in said[0] and outcomes(hurried)["static 32"] == "tried"
+    assert re.search("no time for sparse 80%, sparse 90%. Those would take about .* minutes=", caplog.messages[-1])
 
 
-def test_a_candidate_that_fails_is_reported_and_an_interrupted_search_resumes(call, caplog):
-    given, train = call | {"out": "broken", "max_drop": 30}, RaggedTrainer.train
-    qr.shrink(**given, minutes=1e-6)
-    with interrupted_after(20):
-        qr.shrink(**given)
+def test_a_candidate_that_fails_is_reported_and_tried_again(again):
+    shutil.rmtree("copy/trials")
+    with only("quantized", "static-lstm 32"):
+        with patch.object(RaggedTrainer, "train", side_effect=ZeroDivisionError):
+            broken = qr.shrink(**again, max_bytes=1e6)
+        assert broken.met and outcomes(broken)["static-lstm 32"].startswith("failed: ZeroDivisionError")
+        assert outcomes(qr.shrink(**again, max_bytes=1e6))["static-lstm 32"] == "tried"
 
-    def failing(self, **options):
-        return 1 / 0 if self.model.model.config.model_type == "electra" else train(self, **options)
 
-    with patch.object(RaggedTrainer, "train", failing), caplog.at_level("INFO", "qresearch"):
-        found = qr.shrink(**given)
-    assert found.met and outcomes(found)["slim 2×8×16"].startswith("failed: ZeroDivisionError")
-    assert "The best so far" in caplog.text and outcomes(qr.shrink(**given))["slim 2×8×16"] == "tried"
+def test_a_search_that_is_killed_resumes_within_its_sparse_training(again):
+    with only("quantized", *ROUNDS):
+        with interrupted_after(35):
+            qr.shrink(**again, max_drop=60)
+        with counting_steps() as steps:
+            resumed = qr.shrink(**again, max_drop=60)
+    assert 50 < len(steps) < 100 and resumed.result["winner"]["candidate"] == "sparse 90%"
+    assert resumed.best.variant == "native" and qr.load(resumed).predict(["the good good"]) == ["positive"]
+
+
+def test_without_a_compiler_sparse_models_are_onnx_files_and_the_report_says_what_the_engine_would_add(again):
+    missing = qr.InputError("There is no C compiler.")
+    with (
+        only("quantized", ROUNDS[0]),
+        patch("qresearch.backends.native.backend.built_library", side_effect=missing),
+        patch("qresearch.studies.shrink.candidates.built_library", side_effect=missing),
+    ):
+        plain = qr.shrink(**again, max_drop=60)
+    assert set(plain.table.variant[plain.table.candidate == ROUNDS[0]]) == {"int8", "int4"}
+    assert re.search("judged as ONNX files.* MB at 90%.*There is no C compiler", page(plain))
+
+
+def test_a_cascade_wins_where_the_student_alone_misses(again):
+    misses = Budget.misses
+
+    def not_the_student(budget, model, on_test_set=False):
+        return ["max_drop"] if model.candidate == "static-conv 32" else misses(budget, model, on_test_set)
+
+    with (
+        only("quantized", "static-conv 32", "cascade 95%"),
+        patch("qresearch.studies.shrink.candidates._AGREEMENTS", [0.95]),
+        patch.object(Budget, "misses", not_the_student),
+        patch.object(Budget, "cost", lambda budget, model: model.cascade is None),
+    ):
+        fast = qr.shrink(**again, max_drop=30, prefer="speed")
+    assert fast.met and fast.best.variant == "cascade" and "The cascade passes" in page(fast)
+    assert qr.load(qr.export(fast, "shipped")).predict(["the good good"]) == ["positive"]
+
+
+def test_the_winner_abstains_as_the_baseline_does(call):
+    with only("quantized", "static-conv 32"):
+        careful = qr.shrink(**call | {"out": "careful"}, max_drop=30, min_precision=0.7)
+    assert careful.met and all(model.abstention.precision.value >= 0.7 for model in careful.record.models)
+    assert qr.load(careful).served.abstention.min_precision == 0.7 and "min_precision=0.7 is met" in page(careful)
+
+
+def test_the_budget_decides_the_validation_rows_and_another_budget_keeps_them(call):
+    given = call | {"out": "larger", "max_steps": 2}
+    with only("quantized"):
+        first = qr.shrink(**given, max_drop=4)
+        with counting_steps() as steps:
+            second = qr.shrink(**given, max_drop=50)
+    assert first.record.data.validation_rows == second.record.data.validation_rows == 36 and not steps
+    assert set(first.table.path) == set(second.table.path)
 
 
 def test_the_teacher_is_asked_about_each_row_once(call):
@@ -206,7 +279,7 @@ def test_unlabelled_texts_lose_the_test_rows(again):
 
 def test_a_language_model_is_shrunk_by_structured_pruning(toys, corpus):
     given = {name: value for name, value in corpus.items() if name not in ("quantize", "sparsity_curve")}
-    with only("quantized", "trimmed", "structured 80%", "structured 60%", "structured 40%"):
+    with only("quantized", "trimmed", "structured 40%"):
         found = qr.shrink(**given, model=toys("llama", head="causal"), objective="clm", max_new_tokens=2, max_drop=50)
     assert found.met and found.result["winner"]["candidate"].startswith("structured")
 
@@ -214,12 +287,12 @@ def test_a_language_model_is_shrunk_by_structured_pruning(toys, corpus):
 def test_the_scoreboard_sets_the_winner_beside_a_rival(call):
     given = {name: call[name] for name in ("model", "max_steps", "precision")}
     with only("quantized", "static-conv 32"):
-        shown = (
-            scoreboard(tasks=call["task"], rivals="tfidf", max_drop=30, search_minutes=3, **given).save().read_text()
-        )
-    (task,) = json.loads(Path("runs/scoreboard/scoreboard.json").read_text())["tasks"]
-    assert task["rivals"]["tfidf"]["score"]["value"] == 1 and task["holding"]["ours"]["chose"] > 0.5
-    assert "our winner" in shown and "held on the test set of 1 of 1" in shown
+        shown = scoreboard(tasks=call["task"], rivals="tfidf", max_drop=30, **given).save().read_text()
+    result = json.loads(Path("runs/scoreboard/scoreboard.json").read_text())
+    (task,) = result["tasks"]
+    assert task["rivals"]["tfidf"]["score"]["value"] == 1 and task["holding"][0]["size"]["ours"]["chose"] > 0.5
+    assert "our fastest" in shown and "held on the test set for 1 of the smallest" in shown
+    assert scoreboard_report(result, Path("again.html")).save().read_text() == shown
 
 
 @pytest.mark.parametrize(
@@ -238,10 +311,3 @@ def test_a_wrong_call_is_refused_before_any_work(call, more, message):
     with pytest.raises(qr.InputError, match=message):
         qr.shrink(**call | {"out": None} | more)
     assert not Path("runs").exists()
-
-
-def test_a_rule_that_never_chose_a_model_is_not_said_to_have_held():
-    truths = np.arange(40) % 2
-    models = [TrialModel.model_construct(ship_bytes=1)]
-    rates = holding_rates(Budget(Metric("accuracy"), 1), models, 1 - truths[None], truths, truths, 20, rounds=2)
-    assert rates == dict.fromkeys(("ours", "plain"), {"chose": 0, "held": None})

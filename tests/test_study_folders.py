@@ -26,7 +26,7 @@ def two_files(reviews):
     for folder, part in {"a": rows[:100], "b": rows[100:]}.items():
         Path(folder).mkdir()
         part.to_csv(f"{folder}/reviews.csv", index=False)
-    with patch("qresearch.studies.shrink.candidates_for", lambda spec: candidates_for(spec)[:1]):
+    with patch("qresearch.studies.shrink.candidates_for", lambda *given: candidates_for(*given)[:1]):
         yield
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .run import CheapReference, DataSizes, StartingModel, split_name
 from .scores import Estimate, Interval, Metric, Record
-from .variants import SizeAndSpeed
+from .variants import CascadeStats, Coverage, SizeAndSpeed
 
 # %% ../../nbs/api/results/studies.ipynb #6d6408d5
 USUAL_LOSSES = ("loss", "perplexity")
@@ -197,6 +197,7 @@ class Limits(Record):
     min_speedup: float | None
     margin: float
     prefer: str
+    min_precision: float | None = None
 
 
 class ScoredModel(SizeAndSpeed):
@@ -213,15 +214,22 @@ class SavedModel(ScoredModel):
 
 
 class TrialModel(SavedModel):
-    """`difference` and `speedup` are against the baseline. `agreement` is the share of unlabelled rows on which it
-    predicts as the baseline does, and `expected` the change in score that those predictions suggest."""
+    """`difference` and `speedup` are against the baseline. A classifier also has its `agreement`, the share of rows on
+    which it predicts as the baseline does, and a surer `estimate` of the difference."""
 
     candidate: str
     difference: Estimate
     speedup: float
     rows: int | None = None
     agreement: float | None = None
-    expected: float | None = None
+    estimate: Estimate | None = None
+    cascade: CascadeStats | None = None
+    abstention: Coverage | None = None
+
+    @property
+    def change(self) -> Estimate:
+        "The best that is known of its difference from the baseline."
+        return self.estimate or self.difference
 
 
 class CandidateModel(TrialModel):
@@ -233,17 +241,19 @@ class CandidateModel(TrialModel):
 
 
 class Attempt(Record):
-    "What became of a candidate, which trained on `rows` rows."
+    "What became of a candidate, which trained on `rows` rows. One that found no time says what it `needs_seconds`."
 
     name: str
     outcome: str
     seconds: float
     rows: int | None = None
+    needs_seconds: float | None = None
 
 
 class ShrinkResult(StudyResult):
     """`baseline` and `winner` are scored on the test set. `models` are scored on the validation set, and so is
-    `reference`, which is the baseline again. `config` makes the winner from the baseline's run."""
+    `reference`, which is the baseline again. `config` makes the winner from the search's runs. All throughputs are from
+    the validation set. `without_engine` says what the native engine would add, if it could not be built."""
 
     asked: dict[str, Any]
     budget: Limits
@@ -258,6 +268,7 @@ class ShrinkResult(StudyResult):
     references: dict[str, CheapReference]
     data: DataSizes
     notes: list[str]
+    without_engine: str | None = None
     model: StartingModel
     environment: dict[str, Any]
 

@@ -2,51 +2,76 @@
 
 Each round draws `count` rows, chooses as `shrink` does, and asks whether the winner keeps `max_drop` on the rows that
 were not drawn. Those are few too, so even a winner that truly keeps it fails now and then. The plain rule, for
-comparison, takes the smallest model that kept it on the drawn rows.
+comparison, takes the best model that kept it on the drawn rows. The models themselves stay as they are.
 """
 
+import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qresearch.config.files import Result
 from qresearch.objectives.metrics import classification_scores
-from qresearch.results.scores import Estimate
 from qresearch.results.studies import TrialModel
 from qresearch.studies.shrink.budget import Budget
+from qresearch.studies.shrink.drop import estimated_change
+
+PREFERENCES = ("size", "speed")
 
 
-def holding_rates(
-    budget: Budget,
-    models: Sequence[TrialModel],
-    predictions: np.ndarray,
-    baseline: np.ndarray,
-    truths: np.ndarray,
-    count: int,
-    rounds: int = 200,
-) -> dict[str, dict[str, float | None]]:
-    """`predictions` has each model's class for each row. For each rule, how often it `chose` a model, and how often
-    that `held`, which is None if it never chose."""
-    rng = np.random.default_rng(0)
-    classes = truths.max() + 1
-    held: dict[str, list[bool]] = {"ours": [], "plain": []}
+@dataclass(frozen=True)
+class Pool:
+    "Labelled rows, with the logits of the baseline, and those of each of the `models`."
 
-    def changes(rows: np.ndarray) -> np.ndarray:
-        metric = budget.metric.name
-        scores = [classification_scores(each[rows], truths[rows], classes)[metric] for each in (baseline, *predictions)]
-        return np.subtract(scores[1:], scores[0])
+    labels: np.ndarray
+    baseline: np.ndarray
+    models: Sequence[TrialModel]
+    logits: Sequence[np.ndarray]
 
+    def counted_drop(self, metric: str, index: int, rows: np.ndarray) -> float:
+        "In points."
+        labels, classes = self.labels[rows], self.baseline.shape[1]
+        before = classification_scores(self.baseline[rows].argmax(1), labels, classes)[metric]
+        after = classification_scores(self.logits[index][rows].argmax(1), labels, classes)[metric]
+        return 100 * (before - after)
+
+    def as_seen_on(self, metric: str, index: int, rows: np.ndarray) -> TrialModel:
+        estimate = estimated_change(metric, self.baseline[rows], self.logits[index][rows], self.labels[rows])
+        return self.models[index].model_copy(update={"estimate": estimate})
+
+
+def _rates(pool: Pool, budget: Budget, winners: list[int | None], rests: list[np.ndarray]) -> Result:
+    "Each round has a winner or none, and the rows that it did not draw."
+    assert budget.max_drop is not None
+    chosen = [(winner, rest) for winner, rest in zip(winners, rests, strict=True) if winner is not None]
+    if not chosen:
+        return {"chose": 0, "held": None, "median_cost": None}
+    held = [pool.counted_drop(budget.metric.name, *choice) <= budget.max_drop + 1e-9 for choice in chosen]
+    costs = [abs(budget.cost(pool.models[winner])) for winner, _ in chosen]
+    return {"chose": len(chosen) / len(winners), "held": float(np.mean(held)), "median_cost": statistics.median(costs)}
+
+
+def holding_rates(budget: Budget, pool: Pool, count: int, rounds: int) -> Result:
+    """By preference and by rule: how often it `chose` a model, how often that `held`, and the `median_cost` of its
+    winners, which is their size or their speed-up."""
+    assert budget.max_drop is not None
+    metric, indices = budget.metric.name, range(len(pool.models))
+    generator = np.random.default_rng(0)
+    passing: dict[str, list[list[int]]] = {"ours": [], "plain": []}
+    rests = []
     for _ in range(rounds):
-        drawn, others = np.split(rng.permutation(len(truths)), [count])
-        reach = 1.96 * np.std([changes(rng.choice(drawn, count)) for _ in range(20)], 0, ddof=1)
-        seen = []
-        for model, change, far in zip(models, changes(drawn), reach, strict=True):
-            difference = Estimate(value=change, interval=[change - far, change + far])
-            seen.append(model.model_copy(update={"rows": count, "difference": difference}))
-        kept = [model for model in seen if not budget.misses(model, on_test_set=True)]
-        for rule, winner in {"ours": budget.best(seen), "plain": min(kept, key=budget.cost, default=None)}.items():
-            if winner:
-                held[rule].append(-100 * changes(others)[seen.index(winner)] <= (budget.max_drop or 0) + 1e-9)
-    return {
-        rule: {"chose": len(outcomes) / rounds, "held": float(np.mean(outcomes)) if outcomes else None}
-        for rule, outcomes in held.items()
-    }
+        drawn, rest = np.split(generator.permutation(len(pool.labels)), [count])
+        rests.append(rest)
+        passing["ours"].append([each for each in indices if not budget.misses(pool.as_seen_on(metric, each, drawn))])
+        passing["plain"].append([each for each in indices if pool.counted_drop(metric, each, drawn) <= budget.max_drop])
+
+    rates: Result = {"rows": count, "rounds": rounds}
+    for preference in PREFERENCES:
+        preferring = replace(budget, prefer=preference)
+        costs = [preferring.cost(model) for model in pool.models]
+        rates[preference] = {
+            rule: _rates(pool, preferring, [min(each, key=costs.__getitem__, default=None) for each in passed], rests)
+            for rule, passed in passing.items()
+        }
+    return rates

@@ -1,21 +1,21 @@
-"""`shrink` beside other small classifiers, on the same rows in one run.
+"""`shrink` on several tasks, for size and for speed, beside other small classifiers on the same rows.
 
-Once a search has chosen, all its models are scored on the test set, to draw its Pareto front there. Nothing is chosen
-on those scores. Each task's numbers are cached under `out`, so an interrupted scoreboard resumes.
+Once the searches have chosen, all their models are scored on the test set, to compare them with the other libraries
+and to resample the choice. Nothing is chosen on those scores. The numbers go to `scoreboard.json`, which is all that
+`scoreboard_page` needs. Each task's are cached under `out`, so an interrupted scoreboard resumes.
 """
 
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from datasets import concatenate_datasets
 
-from qresearch.backends.predictor import load
 from qresearch.config.errors import InputError, listing
 from qresearch.config.files import Result, digest, read_json, write_json
 from qresearch.config.messages import quiet, say
@@ -23,42 +23,40 @@ from qresearch.config.values import NOT_NEGATIVE, POSITIVE, TEXT, choice, option
 from qresearch.data.task import labels_of, texts_of
 from qresearch.models.hardware import restoring_process
 from qresearch.objectives.metrics import classification_scores, interval, resampled
+from qresearch.report.alternatives import model_name
 from qresearch.report.page import Report
-from qresearch.results.studies import TrialModel
-from qresearch.runs.resolve import request_of
-from qresearch.runs.runner import run_request
+from qresearch.runs.record import open_run
 from qresearch.runs.spec import RunSpec
 from qresearch.runs.store import file_stem
 from qresearch.studies.settings import OwnParameters, analysis_folder, split_settings, write_analysis
 from qresearch.studies.shrink import Shrunk, baseline_spec, shrink
+from qresearch.studies.shrink.agreement import logits_of
 from qresearch.studies.shrink.budget import Budget
-from qresearch.studies.store import study_folder
 from qresearch.studies.workers import Failure, attempt
-from qresearch.training.events import working_seconds
 from reports.tools.common import repeating_call
-from reports.tools.resampling import holding_rates
+from reports.tools.resampling import PREFERENCES, Pool, holding_rates
 from reports.tools.rivals import RIVALS, Entry, Predict
 from reports.tools.scoreboard_page import scoreboard_report
 
+FEW_ROWS = 300  # The choice is resampled on so many rows, and on as many as the search had.
+ROUNDS = 200
 
-def _measured(predict: Predict, spec: RunSpec) -> tuple[np.ndarray, Result]:
-    "Its predictions for the test set, and its score and throughput there: the better of two passes, if one is quick."
-    rows, truths = texts_of(spec.data.splits.test), labels_of(spec.data.splits.test)
-    seconds: list[float] = []
+
+def _score(predictions: np.ndarray, spec: RunSpec) -> Result:
+    "On the test set."
+    truths, classes, metric = labels_of(spec.data.splits.test), len(spec.data.task.labels), spec.data.metric
+    draws = resampled(lambda sample: classification_scores(predictions[sample], truths[sample], classes), len(truths))
+    return {"value": classification_scores(predictions, truths, classes)[metric], "interval": interval(draws[metric])}
+
+
+def _throughput(predict: Predict, spec: RunSpec) -> float:
+    "On the validation set, as for our models: the better of two passes, if one is quick."
+    rows, seconds = texts_of(spec.data.splits.validation), list[float]()
     while len(seconds) < 2 and sum(seconds) < 2:
         began = time.perf_counter()
-        predictions = np.asarray(predict(rows))
+        predict(rows)
         seconds.append(time.perf_counter() - began)
-    classes, metric = len(spec.data.task.labels), spec.data.metric
-    draws = resampled(lambda sample: classification_scores(predictions[sample], truths[sample], classes), len(truths))
-    score = {"value": classification_scores(predictions, truths, classes)[metric], "interval": interval(draws[metric])}
-    return predictions, {"score": score, "examples_per_second": len(rows) / min(seconds)}
-
-
-def _ours(folder: Path, labels: list[str]) -> Predict:
-    predictor = load(folder, device="cpu")
-    ids = {name: index for index, name in enumerate(labels)}
-    return lambda rows: [ids[name] for name in predictor.predict([row if len(row) == 2 else row[0] for row in rows])]
+    return len(rows) / min(seconds)
 
 
 def _rival(name: str, spec: RunSpec, seconds: float) -> Result:
@@ -78,26 +76,33 @@ def _rival(name: str, spec: RunSpec, seconds: float) -> Result:
         predict = RIVALS[name](entry)
         training_seconds = time.monotonic() - began
         size = sum(file.stat().st_size for file in Path(scratch).rglob("*") if file.is_file() and file.suffix != ".md")
-    return {"seconds": training_seconds, "ship_bytes": size} | _measured(predict, spec)[1]
+    return {
+        "seconds": training_seconds,
+        "ship_bytes": size,
+        "score": _score(np.asarray(predict(texts_of(spec.data.splits.test))), spec),
+        "examples_per_second": _throughput(predict, spec),
+    }
 
 
-def _scored_search(study: Shrunk, spec: RunSpec) -> Result:
-    result, splits = study.result, spec.data.splits
-    models = [model for model in result["models"] if model["variant"] in ("int8", "int4")]
-    predictions, front = [], []
-    for model in (result["baseline"], *models):
-        predict = _ours(study.path / model["run"] / model["variant"], spec.data.task.labels)
-        on_test, measured = _measured(predict, spec)
-        predictions.append(np.concatenate([on_test, predict(texts_of(splits.validation))]))
-        front.append({key: model.get(key) for key in ("candidate", "variant", "ship_bytes")} | measured)
-    truths = np.concatenate([labels_of(splits.test), labels_of(splits.validation)])
-    drawn = min(300, len(truths) // 2)
-    budget = Budget(**result["budget"] | {"metric": study.record.main_metric})
-    rates = holding_rates(
-        budget, [TrialModel(**model) for model in models], np.array(predictions[1:]), predictions[0], truths, drawn
-    )
-    kept = {key: result[key] for key in ("winner", "seconds", "baseline_seconds", "data")}
-    return kept | {"metric": spec.data.metric, "baseline": front[0], "models": front[1:], "holding": rates}
+def pool_of(studies: list[Shrunk], spec: RunSpec) -> Pool:
+    "The test rows and then the validation rows, with every model that one of the `studies` made."
+    rows = concatenate_datasets([spec.data.splits.test, spec.data.splits.validation])
+    folder = studies[0].path
+    models = list({(model.run, model.variant): model for study in studies for model in study.record.models}.values())
+    logits = [logits_of(folder / model.run / model.variant, spec, rows) for model in models]
+    return Pool(labels_of(rows), logits_of(Path(studies[0].baseline), spec, rows), models, logits)
+
+
+def after_the_choice(pool: Pool, budget: Budget, test_rows: int, rounds: int = ROUNDS) -> Result:
+    "Each model's score on the test set, and how often the budget holds."
+    labels, classes = pool.labels[:test_rows], pool.baseline.shape[1]
+    models = []
+    for model, logits in zip(pool.models, pool.logits, strict=True):
+        score = classification_scores(logits[:test_rows].argmax(1), labels, classes)[budget.metric.name]
+        models.append({"name": model_name(model), "ship_bytes": model.size, "score": {"value": score}})
+    validation_rows = len(pool.labels) - test_rows
+    counts = [min(count, len(pool.labels) // 2) for count in (FEW_ROWS, validation_rows)]
+    return {"models": models, "holding": [holding_rates(budget, pool, count, rounds) for count in counts]}
 
 
 def _kept(file: Path, make: Callable[[], Any]) -> Result:
@@ -112,23 +117,33 @@ def _kept(file: Path, make: Callable[[], Any]) -> Result:
 
 def _on_task(spec: RunSpec, shared: Result, settings: Result, out: Path) -> Result:
     folder = out / file_stem(spec.data.task.name)
-    minutes = None
-    if settings["search_minutes"]:
-        with study_folder(folder, "shrink"):
-            baseline = run_request(replace(request_of(spec), runs=folder, choice=spec.model.choice))
-        minutes = round(working_seconds(baseline.path / "events.jsonl") / 60 + settings["search_minutes"], 1)
-    study = shrink(spec.config.task, **shared, max_drop=settings["max_drop"], minutes=minutes, out=folder)
-    ours = _kept(folder / f"scoreboard-{digest(study.result, 8)}.json", partial(_scored_search, study, spec))
+    call = shared | {"max_drop": settings["max_drop"], "out": folder}
+    if settings["minutes"]:
+        call["minutes"] = settings["minutes"]
+    # The second search reuses the runs of the first, and adds any that only its preference makes worth trying.
+    studies = {prefer: shrink(spec.config.task, **call, prefer=prefer) for prefer in PREFERENCES}
+    results = {prefer: study.result for prefer, study in studies.items()}
+    first = studies["size"].record
+
+    validation_rows = open_run(folder / first.baseline.run).record.config["validation_rows"]
+    with quiet():
+        spec = baseline_spec(spec.config.task, shared | {"validation_rows": validation_rows})
+    budget = Budget(first.main_metric, settings["max_drop"])
+    ours = _kept(
+        folder / f"scoreboard-{digest(results, 8)}.json",
+        lambda: after_the_choice(pool_of(list(studies.values()), spec), budget, len(spec.data.splits.test)),
+    )
     if "failed" in ours:
         raise InputError(f"{spec.data.task.name} could not be scored ({ours['failed']}).")
-    seconds = settings["tuning_seconds"] or ours["seconds"] - ours["baseline_seconds"]
-    key = digest([study.result["baseline"]["run"], settings["tuning_seconds"]], 8)
+
+    seconds = settings["tuning_seconds"] or first.seconds - (first.baseline_seconds or 0)
+    key = digest([first.baseline.run, settings["tuning_seconds"]], 8)
     rivals = {
         name: _kept(folder / f"{name}-{key}.json", partial(_rival, name, spec, seconds))
         for name in settings["rivals"]
         if f"{spec.data.task.name}:{name}" not in settings["without"]
     }
-    return ours | {"minutes": minutes, "rivals": rivals}
+    return {"name": spec.data.task.name, "studies": results, **ours, "rivals": rivals}
 
 
 _SETTINGS: OwnParameters = {
@@ -136,7 +151,7 @@ _SETTINGS: OwnParameters = {
     "rivals": (tuple(RIVALS), several(choice(*RIVALS))),
     "without": ((), several(TEXT)),
     "max_drop": (1, NOT_NEGATIVE),
-    "search_minutes": (None, optional(POSITIVE)),
+    "minutes": (None, optional(POSITIVE)),
     "tuning_seconds": (None, optional(POSITIVE)),
 }
 

@@ -1,28 +1,27 @@
-"""The scoreboard's report: for each task the winner, the other classifiers, and our Pareto front."""
+"""The scoreboard's report, from its stored results alone.
 
+    python -m reports.tools.scoreboard_page [runs/scoreboard/scoreboard.json]
+
+renders the published pages from reports/results/scoreboard.json, after replacing that by the given file.
+"""
+
+import base64
+import shutil
 import statistics
+import sys
 from pathlib import Path
 
-from matplotlib.axes import Axes
+from qresearch.config.files import Result, read_json, write_text
+from qresearch.report.alternatives import chosen_model, model_name
+from qresearch.report.page import Html, Report, bullets, headline, how_to_repeat, join, note, section, table, tag
+from qresearch.report.shrink import shrink_report
+from qresearch.report.style import change_cell, megabytes, metric_name, speed, times, with_interval
+from qresearch.results.studies import ShrinkResult
+from reports.tools.resampling import PREFERENCES
 
-from qresearch.config.files import Result
-from qresearch.report.front import pareto_front
-from qresearch.report.page import Html, Report, bullets, headline, how_to_repeat, join, section, table, tag
-from qresearch.report.style import (
-    change_cell,
-    figure,
-    legend_above,
-    megabytes,
-    metric_name,
-    nth_look,
-    points,
-    score_label,
-    side_by_side,
-    speed,
-    times,
-    with_interval,
-)
-from qresearch.results.scores import Estimate, Metric
+REPORTS = Path(__file__).parents[1]
+STORED = REPORTS / "results" / "scoreboard.json"
+EXAMPLE = "banking77"  # The task whose search is published as shrink.html.
 
 
 def is_matched(rival: Result, models: list[Result]) -> bool:
@@ -33,152 +32,172 @@ def is_matched(rival: Result, models: list[Result]) -> bool:
     )
 
 
-def _gains(task: Result) -> tuple[float, float]:
-    "A search without a winner leaves the baseline."
-    winner = task["winner"] or task["baseline"] | {"speedup": 1}
-    return task["baseline"]["ship_bytes"] / winner["ship_bytes"], winner["speedup"]
+def _study(task: Result, preference: str) -> ShrinkResult:
+    return ShrinkResult(**task["studies"][preference])
 
 
-def _answer(tasks: list[Result], max_drop: float) -> Html:
-    smaller, faster = zip(*map(_gains, tasks), strict=True)
-    rivals = [(rival, task) for task in tasks for rival in task["rivals"].values() if "failed" not in rival]
-    verdict = (
-        f"With max_drop={max_drop:g}, the winners are {statistics.geometric_mean(smaller):,.0f} times smaller "
-        "than their "
-        f"baselines and {statistics.geometric_mean(faster):,.1f} times as fast (geometric means); at worst "
-        f"{min(smaller):,.1f} "
-        f"and {min(faster):,.1f} times. The budget held on the test set of "
-        f"{sum(bool(task['winner']) and not task['winner']['misses'] for task in tasks)} of {len(tasks)} tasks. Of "
-        f"{len(rivals)} rivals' models, {sum(is_matched(rival, task['models']) for rival, task in rivals)} are "
-        "matched by one of "
-        "ours that is no larger."
-    )
+def _gains(study: ShrinkResult) -> tuple[float, float]:
+    "Times smaller, and times as fast. A search without a winner leaves the baseline."
+    winner = chosen_model(study)
+    return (study.baseline.size / winner.size, winner.speedup) if winner else (1, 1)
+
+
+def summary(result: Result) -> Result:
+    "The headline figures, by preference."
+    figures = {}
+    for preference in PREFERENCES:
+        studies = [_study(task, preference) for task in result["tasks"]]
+        smaller, faster = zip(*map(_gains, studies), strict=True)
+        held = [rates[preference]["ours"]["held"] for task in result["tasks"] for rates in task["holding"]]
+        figures[preference] = {
+            "smaller": {"median": statistics.median(smaller), "worst": min(smaller)},
+            "faster": {"median": statistics.median(faster), "worst": min(faster)},
+            "met_on_test": sum(study.winner is not None and not study.winner.misses for study in studies),
+            "held_at_worst": min((share for share in held if share is not None), default=None),
+        }
+    return figures
+
+
+def _winners(tasks: list[Result], preference: str) -> Html:
     rows = []
-    for task, *gains in zip(tasks, smaller, faster, strict=True):
-        winner, base = task["winner"], points(task["baseline"]["score"]["value"])
-        outcome = (
-            [
-                f"{winner['candidate']}, {winner['variant']}",
-                change_cell(Estimate(**winner["difference"])),
-                megabytes(winner["ship_bytes"]),
-            ]
-            if winner
-            else ["none", "", ""]
-        )
-        spent = f"{task['baseline_seconds'] / 60:.1f} + {(task['seconds'] - task['baseline_seconds']) / 60:.1f}"
-        rows.append([task["data"]["name"], base, *outcome, *map(times, gains), spent])
-    header = [
-        "task",
-        "baseline",
-        "winner",
-        "against the baseline",
-        "shipped (MB)",
-        "smaller",
-        "speed",
-        "minutes: baseline + search",
-    ]
-    return join([headline(verdict), table(header, rows)])
+    for task in tasks:
+        study = _study(task, preference)
+        row: list[object] = [task["name"], "none"]
+        if study.winner:
+            change = change_cell(study.winner.difference)
+            if study.winner.misses:
+                change = join([change, " ", tag("b", "missed")])
+            row = [task["name"], model_name(study.winner), change, *map(times, _gains(study))]
+        rows.append(row)
+    return table(["task", "winner", "change on the test set", "smaller", "speed"], rows, "prose")
+
+
+def _answer(result: Result) -> Html:
+    tasks, figures = result["tasks"], summary(result)
+    by_size, by_speed = figures["size"], figures["speed"]
+    verdict = (
+        f"With max_drop={result['settings']['max_drop']:g} on {len(tasks)} tasks, the median winner is "
+        f"{by_size['smaller']['median']:,.0f} times smaller than its baseline, and the worst "
+        f"{by_size['smaller']['worst']:,.0f} times; the slowest is {by_size['faster']['worst']:,.1f} times as fast. "
+        f"With prefer='speed' the median is {by_speed['faster']['median']:,.0f} times as fast, and the worst "
+        f"{by_speed['faster']['worst']:,.1f} times. The budget held on the test set for {by_size['met_on_test']} of "
+        f"the smallest, and {by_speed['met_on_test']} of the fastest."
+    )
+    commands = "qresearch shrink --task TASK --max-drop 1 --out STUDY\nqresearch export STUDY OUT\nqresearch serve OUT"
+    return join(
+        [
+            headline(verdict),
+            _winners(tasks, "size"),
+            tag("p", "With prefer='speed':"),
+            _winners(tasks, "speed"),
+            note("Changes are in points, with their paired 95% intervals. To make and ship such a model:"),
+            tag("pre", commands),
+        ]
+    )
 
 
 def _task(task: Result) -> Html:
-    rivals = {name: rival for name, rival in task["rivals"].items() if "failed" not in rival}
-    named = {"baseline": task["baseline"] | {"seconds": task["baseline_seconds"]}}
-    for model in task["models"]:
-        if task["winner"] and all(model[key] == task["winner"][key] for key in ("candidate", "variant")):
-            named["our winner"] = model | {"seconds": task["seconds"]}
-    flags = pareto_front([(model["score"]["value"], -model["ship_bytes"]) for model in task["models"]])
-    front = sorted(
-        (model for model, flag in zip(task["models"], flags, strict=True) if flag),
-        key=lambda model: model["ship_bytes"],
+    studies = {"smallest": _study(task, "size"), "fastest": _study(task, "speed")}
+    first = studies["smallest"]
+    rows: list[list[object]] = []
+    for name, study in studies.items():
+        chosen = chosen_model(study)
+        if study.winner and chosen:
+            score = with_interval(**study.winner.score.to_dict())
+            rows.append([f"our {name}", score, megabytes(chosen.size), speed(chosen.examples_per_second)])
+    score = with_interval(**first.baseline.score.to_dict())
+    rows.append(["baseline", score, megabytes(first.baseline.size), speed(first.baseline.examples_per_second)])
+    remarks = []
+    for name, rival in task["rivals"].items():
+        if "failed" in rival:
+            remarks.append(f"{name} failed: {rival['failed']}")
+            continue
+        rows.append([name, with_interval(**rival["score"]), megabytes(rival["ship_bytes"])])
+        rows[-1].append(speed(rival["examples_per_second"]))
+        if not is_matched(rival, task["models"]):
+            remarks.append(f"No model of our search is both as accurate as {name} and as small.")
+    left = [attempt.name for attempt in first.tried if attempt.needs_seconds]
+    if left:
+        remarks.append(f"The search for the smallest had no time for {', '.join(left)}.")
+    baseline_minutes = (first.baseline_seconds or 0) / 60
+    lead = (
+        f"{first.model.name}, chosen on {first.data.validation_rows:,} validation rows and scored on "
+        f"{first.data.test_rows:,} test rows. The baseline took {baseline_minutes:.1f} minutes, and the search "
+        f"{first.seconds / 60 - baseline_minutes:.1f}."
     )
-
-    def draw(axes: Axes) -> None:
-        sizes, scores = (
-            [model["ship_bytes"] / 1e6 for model in front],
-            [100 * model["score"]["value"] for model in front],
-        )
-        axes.plot(sizes, scores, ".-", color="grey", drawstyle="steps-post", label="our front")
-        for index, (name, model) in enumerate((named | rivals).items()):
-            axes.plot(
-                model["ship_bytes"] / 1e6,
-                100 * model["score"]["value"],
-                linestyle="none",
-                label=name,
-                **nth_look(index),
-            )
-        axes.set_xscale("log")
-        axes.xaxis.set_major_formatter("{x:,g}")
-        legend_above(axes)
-
-    matched = {name: "yes" if is_matched(rival, task["models"]) else "no" for name, rival in rivals.items()}
-    rows = [
-        [
-            name,
-            with_interval(**model["score"]),
-            megabytes(model["ship_bytes"]),
-            speed(model["examples_per_second"]),
-            f"{model['seconds']:,.0f}",
-        ]
-        + [matched.get(name, "")]
-        for name, model in (named | rivals).items()
-    ]
-    data = task["data"]
-    caption = (
-        f"On the {data['rows'][data['reported_on']]:,} {data['reported_on']} rows. The front is of all that the "
-        "search made."
-    )
-    header = [
-        "model",
-        f"{metric_name(task['metric'])} (95% interval)",
-        "shipped (MB)",
-        "rows/s",
-        "seconds to make",
-        "matched",
-    ]
-    failed = [f"{name} failed: {rival['failed']}" for name, rival in task["rivals"].items() if "failed" in rival]
-    return section(
-        data["name"],
-        side_by_side(figure(draw, caption, "shipped files (MB)", score_label(Metric(task["metric"])), 3.7)),
-        table(header, rows),
-        bullets(failed),
-    )
+    header = ["model", metric_name(first.budget.metric), "MB", "rows/s"]
+    return join([tag("h3", task["name"]), note(lead), table(header, rows, "prose"), bullets(remarks)])
 
 
 def _holding(tasks: list[Result]) -> Html:
-    def cells(rates: Result) -> list[str]:
-        return [f"{rates['chose']:.0%}", f"{rates['held']:.0%}" if rates["chose"] else ""]
+    def share(rates: Result) -> str:
+        if not rates["chose"]:
+            return "chose none"
+        return f"{rates['held']:.0%}" + ("" if rates["chose"] == 1 else f" of the {rates['chose']:.0%} that chose")
 
-    rows = [[task["data"]["name"], *cells(task["holding"]["ours"]), *cells(task["holding"]["plain"])] for task in tasks]
+    rows = []
+    for task in tasks:
+        for rates in task["holding"]:
+            by_size, by_speed = rates["size"], rates["speed"]
+            size = by_size["ours"]["median_cost"]
+            smaller = times(_study(task, "size").baseline.size / size) if size else ""
+            shares = [share(by_size["ours"]), share(by_speed["ours"]), share(by_size["plain"])]
+            rows.append([task["name"], f"{rates['rows']:,}", *shares, smaller])
     lead = (
-        "The choice among each search's models was made 200 times on 300 rows, drawn from the validation and "
-        "test sets, and judged "
-        "on the rest of them. The plain rule takes the smallest model that keeps the budget on the drawn rows."
+        f"The choice among each task's models was repeated {tasks[0]['holding'][0]['rounds']} times, on rows drawn "
+        "from the validation and test sets, and judged on the rest of them. The table gives the share of those winners "
+        "that kept the budget. The plain rule takes the smallest model that keeps it on the drawn rows."
     )
-    return join(
-        [tag("p", lead), table(["task", "ours: chose one", "and it held", "plain: chose one", "and it held"], rows)]
-    )
+    header = ["task", "rows drawn", "smallest", "fastest", "plain rule", "median winner, smaller"]
+    return join([tag("p", lead), table(header, rows, "prose")])
+
+
+def _method(result: Result) -> str:
+    settings = result["settings"]
+    time_given = "its default time"
+    if settings["minutes"]:
+        time_given = f"{settings['minutes']:g} minutes, the baseline included,"
+    tuned = f"{settings['tuning_seconds']:g} seconds" if settings["tuning_seconds"] else "as long as our search"
+    of_rivals = {
+        "tfidf": "TF-IDF has words and pairs of words, and a linear SVM.",
+        "fasttext": f"fastText tuned itself for {tuned}, and was quantized to 20,000 features.",
+        "model2vec": "model2vec starts from the baseline's encoder.",
+        "setfit": "SetFit starts from that encoder too, and gets 1,600 pairs from at most 10,000 rows.",
+    }
+    sentences = [
+        f"Each search had {time_given} and one seed. The search for speed reused the runs of that for size.",
+        "Sizes count all of a model's files. Speed is from text to label, on the CPU and on the validation set.",
+        *(of_rivals[name] for name in settings["rivals"]),
+    ]
+    if settings["without"]:
+        sentences.append(f"These were not run: {', '.join(settings['without'])}.")
+    return " ".join([*sentences, result.get("conditions", "")])
 
 
 def scoreboard_report(result: Result, path: Path) -> Report:
-    settings, tasks = result["settings"], result["tasks"]
-    searched = (
-        f"{settings['search_minutes']:g} minutes after its baseline"
-        if settings["search_minutes"]
-        else "its default time"
-    )
-    tuned = f"{settings['tuning_seconds']:g} seconds" if settings["tuning_seconds"] else "as long as our search"
-    method = (
-        f"Each search had {searched}, and one seed. fastText tuned itself for {tuned}, and was quantized to 20,000 "
-        "features. TF-IDF has words and pairs of words, and a linear SVM. model2vec and SetFit start from the "
-        "baseline's encoder; SetFit gets 1,600 pairs, and at most 10,000 rows. Speed is from text to label, on the "
-        "CPU. Our seconds include the baseline's."
-    )
-    if settings["without"]:
-        method += f" These rivals were not run: {', '.join(settings['without'])}."
+    tasks = result["tasks"]
+    repeat = how_to_repeat(f"{result['call']}.save()", result["environment"])
     sections = {
-        "answer": _answer(tasks, settings["max_drop"]),
-        "tasks": join(map(_task, tasks)),
+        "answer": _answer(result),
         "holding": section("Does the budget hold?", _holding(tasks)),
-        "repeat": section("Method", tag("p", method), how_to_repeat(f"{result['call']}.save()", result["environment"])),
+        "tasks": section("Beside other classifiers", *map(_task, tasks)),
+        "repeat": section("Method", tag("p", _method(result)), repeat),
     }
-    return Report("shrink beside its rivals", sections, path)
+    return Report("The scoreboard of shrink", sections, path)
+
+
+def publish() -> None:
+    "Render scoreboard.html, the example's shrink.html, and its plot as shrink.svg."
+    result = read_json(STORED)
+    print(scoreboard_report(result, REPORTS / "scoreboard.html").save())
+    (example,) = (task for task in result["tasks"] if task["name"] == EXAMPLE)
+    report = shrink_report(_study(example, "size"), Path(f"runs/shrink-{EXAMPLE}/report.html"))
+    print(report.save(REPORTS / "shrink.html"))
+    plot = report["models"].partition("base64,")[2].partition('"')[0]
+    write_text(REPORTS / "shrink.svg", base64.b64decode(plot).decode())
+
+
+if __name__ == "__main__":
+    for file in sys.argv[1:2]:
+        shutil.copyfile(file, STORED)
+    publish()

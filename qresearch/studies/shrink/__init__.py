@@ -20,11 +20,15 @@ from ...config.migrate import FORMAT
 from ...config.parameters import BARE, DATA_PARAMETERS, PARAMETERS, PRUNING, QUANTIZING, Config, parse_value
 from ...config.settings import find_settings, make_config
 from ...data.unlabelled import read_unlabelled
+from ...data.validation import has_random_validation_set
 from ...models.hardware import restoring_process
 from ...objectives.base import Supervised
+from ...report.alternatives import model_name
 from ...report.front import pareto_front
-from ...results.run import DataSizes
+from ...report.style import megabytes
+from ...results.run import DataSizes, read_result
 from ...results.studies import CandidateModel, ShrinkResult, TrialModel
+from ...runs.iterative_pruning import pruning_rounds
 from ...runs.record import Run, open_run
 from ...runs.request import make_request
 from ...runs.resolve import request_of
@@ -34,9 +38,9 @@ from ...runs.store import file_stem
 from ..overwriting import clear_study
 from ..settings import SHRINK_SETTINGS, call_of, out_folder, split_settings
 from .agreement import Agreement
-from .budget import Budget
-from .candidates import candidates_for
-from .clock import Clock
+from .budget import Budget, rows_to_resolve
+from .candidates import candidates_for, lacks_only_a_compiler, missing_compiler
+from .drop import COUNTED_METRICS
 from .labelling import agreement_task
 from .schedule import Schedule
 from .shrunk import Shrunk
@@ -104,22 +108,40 @@ def _count_unlabelled(spec: RunSpec, file: str | None) -> tuple[int, list[str]]:
     return len(rows), [note]
 
 
-def _too_few_rows(budget: Budget, rows: int) -> list[str]:
-    "A note, if the validation set is too small. Changing one prediction in 20 has a standard error of √(0.05 / rows)."
-    if budget.max_drop is None or not budget.metric.higher_is_better:
-        return []
-    needed = 0.05 * (100 / max(budget.max_drop, 0.1)) ** 2
-    if rows >= needed:
-        return []
-    return [
-        f"{rows:,} validation rows are too few to tell a drop of max_drop={budget.max_drop:g} from none; that takes "
-        f"about {needed:,.0f}. So only a model very close to the baseline can win."
-    ]
-
-
 def _earlier_baseline(folder: Path, call: str) -> Path | None:
     stored = read_stored(folder / STUDY)
     return folder / stored["baseline"]["run"] if stored.get("call") == call else None
+
+# %% ../../../nbs/api/studies/shrink/package.ipynb #c520150c
+_MAX_VALIDATION_SHARE = 0.2  # More would cost the baseline itself a part of the budget.
+
+
+def _validation_rows(spec: RunSpec, budget: Budget, stored: dict[str, Any], folder: Path) -> int | None:
+    "`None` leaves the usual validation set. `stored` is the study.json in `folder`."
+    if "call" in stored:
+        earlier = read_result(folder / stored["baseline"]["run"])
+        return earlier.config["validation_rows"] if earlier else None
+    config, splits = spec.config, spec.data.splits
+    if budget.max_drop is None or not budget.metric.higher_is_better or config.limit or config.shots:
+        return None
+    if config.teacher or not spec.model.fresh_head or not has_random_validation_set(spec.data.task, splits):
+        return None
+    usual = len(splits.validation or ())
+    most = int(_MAX_VALIDATION_SHARE * (len(splits.train or ()) + usual))
+    if most < rows_to_resolve(budget.max_drop):  # They would still be too few, and training needs them more.
+        return None
+    wanted = min(rows_to_resolve(budget.max_drop / 2), most)
+    return wanted if wanted > usual else None
+
+
+def _too_few_rows(budget: Budget, rows: int) -> list[str]:
+    "A note, if the validation set is too small."
+    if budget.max_drop is None or not budget.metric.higher_is_better or rows >= rows_to_resolve(budget.max_drop):
+        return []
+    return [
+        f"{rows:,} validation rows are too few to tell a drop of max_drop={budget.max_drop:g} from none; that takes "
+        f"about {rows_to_resolve(budget.max_drop):,}. So only a model very close to the baseline can win."
+    ]
 
 # %% ../../../nbs/api/studies/shrink/package.ipynb #b5cf6b1b
 _CALIBRATION_ROWS = 128  # Fewer than a run's, since every candidate calibrates.
@@ -170,18 +192,25 @@ def _set_up(task: Any, parameters: dict[str, Any], callbacks: tuple[Callback, ..
     with quiet():
         spec = baseline_spec(task, given, file if labelled_by_model else None, earlier_run)
     metric = spec.model.objective.metric(spec.data.metric)
-    budget = Budget(metric, **limits, margin=own["margin"], prefer=own["prefer"])
+    budget = Budget(
+        metric, **limits, margin=own["margin"], prefer=own["prefer"], min_precision=spec.config.min_precision
+    )
 
     unlabelled = None if labelled_by_model else file
+    runs = find_settings().runs_folder(given.get("config"))
+    sources = sources_of([(spec.config, spec.data.task)], runs)
+    folder = out or usual_folder(runs / f"shrink-{file_stem(spec.data.task.name)}", sources)
+    stored = check_study_folder(folder, "shrink")
+    validation_rows = _validation_rows(spec, budget, {} if own["overwrite"] else stored, folder)
+    if validation_rows and not spec.config.validation_rows and not labelled_by_model:
+        with quiet():
+            spec = baseline_spec(task, given | {"validation_rows": validation_rows})
+
     unlabelled_rows, notes = _count_unlabelled(spec, unlabelled)
     notes += _too_few_rows(budget, len(spec.data.splits.validation or ()))
     for note in notes:
         say(note, warning=True)
 
-    runs = find_settings().runs_folder(given.get("config"))
-    sources = sources_of([(spec.config, spec.data.task)], runs)
-    folder = out or usual_folder(runs / f"shrink-{file_stem(spec.data.task.name)}", sources)
-    check_study_folder(folder, "shrink")
     if own["overwrite"]:
         clear_study(folder, [replace(spec.config, unlabelled=unlabelled)])
     check_sources(folder, sources)
@@ -209,7 +238,7 @@ def _train_baseline(setup: _Setup) -> Run:
     def warn(seconds: float) -> None:
         say(
             f"The baseline alone will take {seconds / 60:.1f} minutes, and minutes is {setup.minutes:g}. It is trained "
-            "anyway, but no time is left to shrink it.",
+            "anyway, and then only the quickest candidates are tried.",
             warning=True,
         )
 
@@ -229,39 +258,42 @@ def _finished_already(setup: _Setup, baseline: Run) -> Shrunk | None:
         return None
     if any("failed" in attempt.outcome for attempt in record.tried):
         return None
+    if record.without_engine and not missing_compiler():
+        return None
     return shrunk if shrunk.best is None or is_intact(Path(shrunk.best)) else None
 
 # %% ../../../nbs/api/studies/shrink/package.ipynb #35ce1fb2
-_LEAST_SEARCH_SECONDS = 600  # Without `minutes` the search gets twice the baseline's time, or this if it is more.
+_TIMES_THE_BASELINE = 3  # Without `minutes`, the search gets so many times the baseline's time,
+_LEAST_SEARCH_SECONDS = 600  # or this if it is more.
 
 
 def _search(setup: _Setup, baseline: Run) -> Schedule:
     spec = setup.spec
     baseline_seconds = working_seconds(baseline.path / "events.jsonl")
-    search_seconds = max(2 * baseline_seconds, _LEAST_SEARCH_SECONDS)
+    search_seconds = max(_TIMES_THE_BASELINE * baseline_seconds, _LEAST_SEARCH_SECONDS)
     if setup.minutes:
         search_seconds = 60 * setup.minutes - baseline_seconds
     spent = baseline_seconds + round(setup.seconds, -1)  # Coarsely, so that a resumed search decides alike.
-    clock = Clock(spent, baseline_seconds + search_seconds, setup.calibration_rows)
 
     objective = spec.model.objective
     picks_one_class = isinstance(objective, Supervised) and objective.labels and not objective.problem_type
-    needs_agreement = picks_one_class and setup.budget.metric.higher_is_better and not setup.labelled_by_model
+    needs_agreement = picks_one_class and spec.data.metric in COUNTED_METRICS and not setup.labelled_by_model
     trials = Trials(
         folder=setup.folder,
         spec=spec,
         baseline=baseline,
         callbacks=setup.callbacks,
         calibration_rows=setup.calibration_rows,
-        agreement=Agreement(spec, baseline) if needs_agreement else None,
+        max_bytes=setup.budget.max_bytes,
+        agreement=Agreement(spec, baseline.path) if needs_agreement else None,
         unlabelled=setup.unlabelled,
         student_rows=len(spec.data.splits.train or ()) + setup.unlabelled_rows,
     )
     with quiet():
-        standings = Standings(setup.budget, candidates_for(spec))
-    schedule = Schedule(trials, standings, clock, search_seconds)
+        candidates = candidates_for(spec, baseline.path)
+    schedule = Schedule(trials, Standings(setup.budget), spent, baseline_seconds + search_seconds, search_seconds)
     with pool(setup.workers, setup.backend, mark=setup.folder / STUDY, device=spec.config.device) as spread:
-        schedule.search(spread, at_once=max(setup.workers, 2) if spread else 1)
+        schedule.search(candidates, spread)
     return schedule
 
 # %% ../../../nbs/api/studies/shrink/package.ipynb #6374cc2c
@@ -276,16 +308,17 @@ def _score_winner(schedule: Schedule) -> tuple[CandidateModel | None, dict[str, 
     values |= {"selection_only": False, "out": None}
     if leader.variant in chosen.config["quantize"]:
         values["quantize"] = (leader.variant,)
-    else:
+    elif not leader.cascade:
         values |= {"quantize": (), "trim_vocabulary": chosen.variants[leader.variant].vocabulary is not None}
 
-    say(f"Scoring the winner, {leader.candidate} as {leader.variant}, on the test set")
+    say(f"Scoring the winner, {model_name(leader)}, on the test set")
     run = run_request(trials.request_with(values), trials.callbacks)
     if leader.variant in run.record.failed:
         why = run.record.failed[leader.variant]
         raise InputError(f"The winner could not be made again ({why}). Repeat the command.")
-    schedule.clock.spent += max(time.monotonic() - began, working_seconds(run.path / "events.jsonl"))
+    schedule.spent += max(time.monotonic() - began, working_seconds(run.path / "events.jsonl"))
     winner = trial_model(leader.candidate, run, leader.variant, trials.folder)
+    winner.speedup, winner.examples_per_second = leader.speedup, leader.examples_per_second
     misses = schedule.standings.budget.misses(winner, on_test_set=True)
     return CandidateModel(**dict(winner), misses=misses), run.record.config | {"out": None}
 
@@ -300,26 +333,43 @@ def _judged(models: list[TrialModel], budget: Budget) -> list[CandidateModel]:
     ]
 
 
+def _without_engine(spec: RunSpec, baseline: Run) -> str | None:
+    "What the native engine would add, if it could not be built."
+    if not lacks_only_a_compiler(spec):
+        return None
+    rounds = pruning_rounds(spec, str(baseline.path))
+    sizes = ", ".join(f"{megabytes(each.native_bytes)} MB at {each.sparsity:.0%}" for each in rounds)
+    return (
+        "The candidates were judged as ONNX files, which store and multiply a sparse model's zeros. With the native "
+        f"engine its time would follow its non-zero weights, and its size would be roughly {sizes}. "
+        f"{missing_compiler()}"
+    )
+
+
 def _save(setup: _Setup, schedule: Schedule, winner: CandidateModel | None, config: dict[str, Any] | None) -> Shrunk:
     baseline = schedule.trials.baseline
     record = baseline.record
+    on_test_set = saved_model(baseline, record.main, setup.folder)
+    if schedule.reference:
+        on_test_set.examples_per_second = schedule.reference.examples_per_second
     result = ShrinkResult(
         format=FORMAT,
         kind="shrink",
         call=setup.call,
         asked=setup.asked,
         budget=setup.budget.limits(),
-        baseline=saved_model(baseline, record.main, setup.folder),
+        baseline=on_test_set,
         reference=schedule.reference,
         models=_judged(schedule.standings.models, setup.budget),
         tried=schedule.attempts,
         winner=winner,
         config=config,
-        seconds=schedule.clock.spent,
+        seconds=schedule.spent,
         baseline_seconds=working_seconds(baseline.path / "events.jsonl"),
         references=record.references,
         data=DataSizes(name=record.data.name, rows=record.data.rows, reported_on=record.data.reported_on),
         notes=record.notes + setup.notes,
+        without_engine=_without_engine(setup.spec, baseline),
         model=record.model,
         environment=record.environment,
     )

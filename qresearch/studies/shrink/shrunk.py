@@ -17,7 +17,7 @@ from ...config.errors import InputError
 from ...config.files import read_stored
 from ...config.messages import say
 from ...report.page import Report
-from ...report.shrink import how_to_ship, shrink_report, shrink_verdict
+from ...report.shrink import how_to_ship, not_tried, shrink_report, shrink_verdict, unproven_student
 from ...results.studies import SavedModel, ShrinkResult
 from ..store import STUDY, Finished, folder_now
 
@@ -79,6 +79,7 @@ class Shrunk(Finished):
                 "score": model.score.value,
                 "difference": model.difference.value,
                 **{name: getattr(model, name) for name in as_stored},
+                "drop_upper_bound": model.at_worst,
                 "meets_budget": not model.misses,
                 "path": str(self.path / model.run),
             }
@@ -103,15 +104,20 @@ class Shrunk(Finished):
         current = self if folder == self.path else Shrunk(folder, read_stored(folder / STUDY))
         return shrink_report(current.record, folder / "report.html")
 
-    def _how_to_ship(self) -> list[str]:
+    def _next_steps(self) -> list[str]:
+        "How to ship the winner, a student that the rows could not judge, and what more time would try."
         folder = folder_now(self)
-        return list(how_to_ship(Path(self.best), folder)) if self.best and folder else []
+        lines = list(how_to_ship(Path(self.best), folder)) if self.best and folder else []
+        lines += [*unproven_student(self.record, self.path), not_tried(self.record)]
+        return [line for line in lines if line]
 
     def __repr__(self) -> str:
-        return "\n".join([f"Shrunk({self.path}): {shrink_verdict(self.record)}", *self._how_to_ship()])
+        return "\n".join([f"Shrunk({self.path}): {shrink_verdict(self.record)}", *self._next_steps()])
 
     def announce(self) -> None:
-        "Say whether the budget was met, and how to export the winner."
+        "Say whether the budget was met, and what to do next."
         say(shrink_verdict(self.record), warning=not self.met)
-        for line in self._how_to_ship():
+        if self.record.without_engine:
+            say(self.record.without_engine, warning=True)
+        for line in self._next_steps():
             say(line)
