@@ -12,6 +12,9 @@ from helpers import AWKWARD, counting_steps, page
 from test_c import answers_in_c
 
 import qresearch as qr
+from qresearch.data.task import make_split
+from qresearch.runs.seen import read_seen, row_keys
+from qresearch.serving.abstention import mean_levels
 
 OFF_TOPIC = ["Zebras migrate in July: good", "Прогноз погоды на завтра", "qzx jvk wpf"]
 
@@ -78,6 +81,17 @@ def test_a_file_gets_the_reasons_and_the_share_beside_the_test_sets(careful, cap
     assert pd.read_parquet("out.parquet").abstained.fillna("").tolist() == ["", *["unfamiliar"] * 3]
     usual = 1 - careful.record.variants["int8"].abstention.coverage.value
     assert f"3 of 4 rows (75.0%, against {usual:.1%} of the test set)" in "".join(capsys.readouterr())
+
+
+def test_a_stored_rule_and_stored_keys_mean_what_they_did():
+    """Both hold hashes, so a change in how texts are hashed would spoil them without an error."""
+    folder = Path(__file__).parent / "stored/abstaining"
+    expected, model = json.loads((folder / "expected.json").read_bytes()), qr.load(folder / "int8")
+    texts = list(expected["answers"])
+    said = [[row["prediction"], row["abstained"]] for row in model.predict_details(texts)]
+    assert said == list(expected["answers"].values())
+    assert mean_levels(texts, model.served.abstention.levels).round(4).tolist() == expected["mean_levels"]
+    assert set(row_keys(make_split(expected["trained"], None, None, []))) < set(read_seen(folder).trained)
 
 
 def test_the_report_says_what_is_answered(careful):

@@ -30,13 +30,13 @@ def coverage_sentence(name: str, coverage: Coverage, min_precision: float) -> st
     return sentence
 
 # %% ../../nbs/api/report/abstention.ipynb #30b89b3d
-_FEWEST_PLOTTED = 20  # With fewer answers, the interval would fill the figure.
+_LEAST_PLOTTED = 0.05  # Of the rows. With fewer answers, the interval would fill the figure.
 
 
 def coverage_figure(result: RunResult, predictions: list[dict[str, Any]]) -> Html:
     "The curve of the main variant, and the point at which each variant works."
     curve = coverage_table(predictions)
-    curve = 100 * curve[curve.answered >= min(_FEWEST_PLOTTED, len(predictions) / 2)]
+    curve = 100 * curve[curve.coverage >= _LEAST_PLOTTED]
     color = look(result.main)["color"]
 
     def draw(axes: Axes) -> None:

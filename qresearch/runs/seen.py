@@ -67,7 +67,8 @@ def write_seen(spec: RunSpec) -> None:
     task, splits = spec.data.task, spec.data.splits
     if not has_keys(task):
         return
-    trained = np.union1d(trained_before(spec.model), row_keys(splits.train if spec.train.trains else None))
+    knows_these_rows = spec.train.trains or spec.model.source.saved.get("data") == task.fingerprint
+    trained = np.union1d(trained_before(spec.model), row_keys(splits.train if knows_these_rows else None))
     arrays = {"trained": trained, "validated": np.unique(row_keys(splits.validation))}
     if not task.origin:
         arrays |= task.training_positions

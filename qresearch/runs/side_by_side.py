@@ -135,13 +135,13 @@ def class_differences(predicted: dict[str, np.ndarray], truths: np.ndarray, name
     return classes[classes.rows > 0].sort_values("difference", kind="stable", ignore_index=True)
 
 # %% ../../nbs/api/runs/side_by_side.ipynb #3f6d5e1c
-_LISTED_CLASSES = 20
+_LISTED_CLASSES = 100
 _LISTED_CHANGES = 10
 _LISTED_CHARACTERS = 70
 
 
 def _cut(cell: object) -> str:
-    text = " ".join(str(cell).split())
+    text = f"{cell:.4g}" if isinstance(cell, float) else " ".join(str(cell).split())
     return text if len(text) <= _LISTED_CHARACTERS else f"{text[: _LISTED_CHARACTERS - 1]}…"
 
 
@@ -204,7 +204,7 @@ class SideBySide:
 
 
 def _changed_rows(rows: Dataset, positions: np.ndarray, evaluations: dict[str, Evaluation]) -> pd.DataFrame:
-    "Those that the first model had right come first."
+    "Those that the first model had right come first; of scores, those that moved most."
     predictions = {name: pd.DataFrame(scored.predictions()) for name, scored in evaluations.items()}
     first = next(iter(predictions.values()))
     if len(first) != len(rows) or not {"label", "prediction"} <= set(first):  # As for a language model.
@@ -214,6 +214,9 @@ def _changed_rows(rows: Dataset, positions: np.ndarray, evaluations: dict[str, E
     for name, own in predictions.items():
         changed[name] = own.prediction
         differs |= (own.prediction != first.prediction).to_numpy()
+    if first.prediction.dtype.kind == "f":
+        moved = changed[list(predictions)].max(axis=1) - changed[list(predictions)].min(axis=1)
+        return changed.loc[moved[differs].sort_values(ascending=False, kind="stable").index].reset_index(drop=True)
     was_right = first.prediction == first.label
     return pd.concat([changed[differs & was_right], changed[differs & ~was_right]], ignore_index=True)
 
