@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TEXTS, slow_after
+from helpers import TEXTS, assert_same_weights, interrupted_after, slow_after
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import qresearch as qr
@@ -33,6 +33,18 @@ def test_a_student_learns_from_its_teacher_and_reads_new_words(taught, model):
     tokenizer = qr.load(run).tokenizer
     assert tokenizer.unk_token not in tokenizer.tokenize("a quixotic zebra, 1984".replace(",", ""))
     assert qr.load(run, "int4").predict(["", "good good", "bad bad"])[1:] == ["positive", "negative"]
+
+
+def test_a_static_student_trains_tokens_that_its_rows_lack_and_resumes(taught):
+    given = taught | {"model": "static", "max_steps": 6, "weight_decay": 0, "quantize": []}
+    projected, plain = qr.run(**given), qr.run(**given, teacher_embeddings=False)
+    unseen = qr.load(plain).tokenizer.convert_tokens_to_ids("z")
+    vectors = [qr.load(run).model.get_input_embeddings().weight[unseen] for run in (projected, plain)]
+    assert (vectors[0] - vectors[1]).abs().max() > 1e-3
+    with interrupted_after(4):
+        qr.run(**given, out="resumed")
+    assert qr.run(**given, out="resumed").result["training"]["resumed_from_step"] == 4
+    assert_same_weights("resumed", projected)
 
 
 def test_stock_transformers_opens_a_slim_student(taught):
@@ -87,6 +99,7 @@ def test_altered_copies_suit_pairs_and_scripts_without_spaces():
 
 def test_what_cannot_be_a_student_is_refused(taught, toys, corpus):
     for given, words in (
+        ({"model": "slim", "teacher_embeddings": True}, "is for a static student"),
         ({"model": "slim", "teacher": None}, "is cut from its teacher"),
         ({"model": "slim", "teacher": toys("gpt2", head="classifier")}, "must have BERT's blocks"),
         ({"model": "slim", "dimensions": "hidden_size=20"}, "a multiple of 8"),

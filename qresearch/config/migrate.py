@@ -37,7 +37,7 @@ FIRST_VALUES: dict[str, Any] = {
     **{"mask_rate": 0.15, "max_new_tokens": 256, "graph_norm": 1, "candidates": 20},
     **{"sparsity": 0.0, "pattern": "unstructured", "structures": ["layers", "heads", "neurons"]},
     **{"prune_start": 0.05, "prune_end": 0.7, "calibration_rows": 512},
-    **{"cascade": None, "cascade_agreement": 0.99},
+    **{"teacher_embeddings": None, "cascade": None, "cascade_agreement": 0.99},
     **{"quantize": ["auto"], "rounding": "gptq", "group_size": 64},
     **{"sparsity_curve": [0.2, 0.4, 0.5, 0.6, 0.8], "reply_rows": 100},
 }

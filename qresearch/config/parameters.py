@@ -221,6 +221,12 @@ class DistillationParameters(Parameters):
         (2.0,), several(POSITIVE, 1), "The temperature of distillation; two values move linearly over the run"
     )
     distill_hidden: float = _field(0.0, NOT_NEGATIVE, "The weight of the loss on hidden states")
+    teacher_embeddings: bool | None = _field(
+        None,
+        SWITCH,
+        "A static student also learns a projection of its teacher's embeddings, which trains tokens that the rows lack",
+        rule="on for a static student with a teacher",
+    )
     unlabelled: str | None = _field(None, TEXT, "A file of more texts, for the teachers to label", is_path=True)
     augment: int = _field(0, whole_number(0, 1000), "Augmented copies of each row, for the teachers to label")
 

@@ -30,7 +30,7 @@ from .spec import DataSpec
 from ..sparsity.structured import target_shape
 from ..sparsity.table import needs_calibration
 from ..training.events import check_trackers
-from ..training.students import STUDENTS, is_student
+from ..training.students import STUDENTS, can_project, is_student
 
 # %% ../../nbs/api/runs/checks.ipynb #f2a9f49c
 def _check_metric(metric: str | None, task: Task) -> None:
@@ -81,6 +81,11 @@ def _check_distillation(config: Config) -> None:
         )
     if (config.unlabelled or config.augment) and not config.teacher:
         raise InputError("unlabelled and augment need a teacher to label their rows. Name one, or leave them out.")
+    if config.teacher_embeddings and not can_project(config):
+        raise InputError(
+            "teacher_embeddings is for a static student with a teacher, and without prune_embeddings or "
+            "embedding_bits. Leave it out."
+        )
     if config.distill_hidden and not config.teacher:
         raise InputError("distill_hidden needs a teacher. Name one, or leave it out.")
 

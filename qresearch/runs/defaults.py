@@ -24,7 +24,7 @@ from ..objectives.base import Supervised
 from ..objectives.table import OBJECTIVES, checked_length
 from .spec import DataSpec
 from ..sparsity.table import prunes_in_training
-from ..training.students import STUDENTS, student_defaults
+from ..training.students import STUDENTS, can_project, student_defaults
 
 # %% ../../nbs/api/runs/defaults.ipynb #6cdb0f1d
 def default_lr(width: int, lora: bool = False, unstable: bool = False) -> float:
@@ -132,6 +132,8 @@ def training_defaults(config: Config, source: Source, data: DataSpec, fresh_head
         values |= _for_labels(config, source, data, rows, fresh_head)
     if source.is_static_embedder and config.lr is None:
         values["lr"] = _static_lr(source)
+    if can_project(config):
+        values["teacher_embeddings"] = True
     values.pop("max_length", None)
     chosen = {name: value for name, value in values.items() if config[name] is None}
     if config.precision == "auto":

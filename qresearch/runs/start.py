@@ -44,6 +44,7 @@ class Start:
     inherited: Masks  # The zeros that it came with.
     fresh_head: bool
     added_labels: list[str]  # The classes that an earlier run's head lacked.
+    teacher_embeddings: torch.Tensor | None = None  # Of a student's tokens.
 
 
 def start_model(
@@ -69,7 +70,8 @@ def start_model(
     if origin.blank and hasattr(origin.config, "student") and model.teachers:
         say(f"Starting {model.parameters.model} from its teacher")
         rows = model.examples(sample_rows(data.splits.train, 1024, config.seed), training=True)
-        start_student(loaded, model.tokenizer, model.teachers[0], objective, rows.tokens.flat)
+        embeddings = start_student(loaded, model.tokenizer, model.teachers[0], objective, rows.tokens.flat)
+        return Start(loaded, source, inherited_masks(loaded), fresh_head, added, embeddings)
 
     if not config.quantizes_base:
         base = scratch / "merged" if origin.is_adapter else source

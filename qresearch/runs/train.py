@@ -84,7 +84,8 @@ def training_job(
         trained, model.objective, config, model.hardware, rows, start.fresh_head, inherited, taught, pruning=pruning
     )
     head_start = fit_start if config.head_start == "fitted" else None
-    return replace(job, separator=model.tokenizer.sep_token_id, head_start=head_start)
+    embeddings = start.teacher_embeddings if config.teacher_embeddings else None
+    return replace(job, separator=model.tokenizer.sep_token_id, head_start=head_start, teacher_embeddings=embeddings)
 
 # %% ../../nbs/api/runs/train.ipynb #151c4a03
 @dataclass(frozen=True)

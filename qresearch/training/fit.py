@@ -37,6 +37,7 @@ from .monitor import BestEpoch, Progress
 from .parallel import broadcast_weights, on_rank_zero
 from .plugin import LazyEmbeddings, Plugin, Pruner, RowWeights, trained_parameters, word_table
 from .probes import NextSentence, Overlap
+from .students import projecting
 from .trainer import RaggedTrainer
 
 # %% ../../nbs/api/training/fit.ipynb #44f84d9c
@@ -59,6 +60,7 @@ class Job:
     separator: int | None = None
     head_start: Callable[["Job"], str] | None = None
     pruning: PruningParameters = PruningParameters()
+    teacher_embeddings: torch.Tensor | None = None
 
     def network(self) -> Network:
         if self.config.compile:  # The compiler cannot trace our attention and kernels, and brings its own.
@@ -167,6 +169,8 @@ def fit(job: Job, validation: Examples, checkpoints: Path, events: Events | None
         random_head = job.fresh_head and not job.head_start
         scaling = stack.enter_context(job.objective.training(job.model, job.train.targets, random_head))
         stack.enter_context(network.running())
+        if job.teacher_embeddings is not None:
+            stack.enter_context(projecting(network, job.teacher_embeddings))
         if config.gradient_checkpointing:
             unwrap(job.model).activation_checkpointing_enable({"use_reentrant": False})
             stack.callback(unwrap(job.model).activation_checkpointing_disable)

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['STUDENTS', 'Student', 'student_defaults', 'is_student', 'can_slim', 'student_source', 'main_directions',
-           'start_static', 'start_slim', 'start_student']
+           'start_static', 'can_project', 'standardized_embeddings', 'projecting', 'start_slim', 'start_student']
 
 # %% ../../nbs/api/training/students.ipynb #f647d4b2
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,14 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.errors import InputError
+from ..config.parameters import Config
 from ..models.adapters import float_model
 from ..models.architectures import ARCHITECTURES, first_position
 from ..models.features import head_features, mean_features
 from ..models.heads import network_for
 from ..models.layers import blocks
 from ..models.loading import load_tokenizer, require_head
+from ..models.networks import Network
 from ..models.own_tokenizer import train_bpe
 from ..models.source import BUILT_IN, Source
 from ..models.static import StaticConfig
@@ -188,6 +191,37 @@ def start_static(student: PreTrainedModel, teacher: PreTrainedModel, ids: list[i
     reduced = centred @ main_directions(centred, table.shape[1])
     table.mul_(0.1).add_((0.3 * reduced / reduced.std().clamp_min(1e-6)).to(table))
 
+# %% ../../nbs/api/training/students.ipynb #2ecdea90
+def can_project(config: Config) -> bool:
+    "Whether `teacher_embeddings` applies. Adding the projection would undo what compresses the table in training."
+    is_static = is_student(config.model) and STUDENTS[str(config.model)].architecture == StaticConfig.model_type
+    return is_static and bool(config.teacher) and not (config.prune_embeddings or config.embedding_bits)
+
+
+@torch.no_grad()
+def standardized_embeddings(teacher: PreTrainedModel, ids: list[int]) -> Tensor:
+    "The teacher's embeddings of `ids`, centred, and with a length of about 1."
+    vectors = teacher.get_input_embeddings().weight[ids].float()
+    centred = vectors - vectors.mean(0)
+    return centred / centred.square().sum(1).mean().sqrt()
+
+
+@contextmanager
+def projecting(network: Network, embeddings: Tensor) -> Iterator[None]:
+    "For a block that trains `network`. `embeddings` has the teacher's for each of the student's tokens."
+    table = network.model.get_input_embeddings()
+    projection = nn.Parameter(table.weight.new_zeros(embeddings.shape[1], table.embedding_dim))
+    network.projection = projection  # To be trained and checkpointed with it.
+
+    def add_projection(module: nn.Module, inputs: tuple[Tensor], vectors: Tensor) -> Tensor:
+        distinct, places = inputs[0].unique(return_inverse=True)
+        return vectors + nn.functional.embedding(places, embeddings[distinct] @ projection)
+
+    with table.register_forward_hook(add_projection):
+        yield
+    with torch.no_grad():
+        table.weight += embeddings @ projection
+
 # %% ../../nbs/api/training/students.ipynb #6bed9446
 _RANKING_ROWS = 256  # For the importance of heads, neurons and dimensions.
 
@@ -287,20 +321,22 @@ def start_slim(student: Any, teacher: PreTrainedModel, ids: list[int], tokens: T
 
 def start_student(
     student: PreTrainedModel, tokenizer: Any, teacher: Source, objective: Objective, tokens: Tokens
-) -> None:
-    "Give `student` its first weights. `tokens` are some of its training rows."
+) -> Tensor:
+    "Give `student` its first weights, from some training rows' `tokens`. Returns what `projecting` takes."
     model = float_model(teacher, str(student.device)).eval()
     teacher_tokenizer = load_tokenizer(teacher)
     ids = teacher_tokenizer.convert_tokens_to_ids(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
     ids = [index or 0 for index in ids]  # One of `new_tokens` may be unknown to the teacher.
+    embeddings = standardized_embeddings(model, ids)
     if isinstance(student.config, StaticConfig):
         framed = teacher_tokenizer("a", return_special_tokens_mask=True)
         text = np.flatnonzero(np.logical_not(framed.special_tokens_mask))
         start_static(student, model, ids, [framed.input_ids[: text[0]], framed.input_ids[text[-1] + 1 :]])
-        return
+        return embeddings
 
     def loss(outputs: Tensor, logits: Tensor) -> Tensor:
         return objective.imitation_loss(outputs, logits[None], logits.new_ones(1), 1)
 
     order = require_head(teacher, objective.labels, "teacher", objective.problem_type)[: student.config.num_labels]
     start_slim(student, model, ids, tokens, order, loss)
+    return embeddings
