@@ -64,6 +64,7 @@ def test_the_three_are_variants_like_any_other(talk, llama):
     assert qr.load(run, "f16").predict(prompts) == qr.load(run).predict(prompts)
     assert qr.export(run, "model.gguf").read_bytes() == (run.path / "q8_0/model.gguf").read_bytes()
     assert qr.load(qr.export(run, "moved", "q8_0")).predict(prompts) == qr.load(run, "q8_0").predict(prompts)
+    assert Path("moved/Modelfile").read_text() == Path("model.Modelfile").read_text()
     for arguments, message in [(["model.gguf"], "exists already"), (["other.gguf", "int8"], "one of 'f16'")]:
         with pytest.raises(qr.InputError, match=message):
             qr.export(run, *arguments)

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import requests
 from architectures import MODELS
@@ -116,6 +117,8 @@ def test_transformers_js(exports):
     (home / "both.mjs").write_text(example("transformers.js") + (DRIVERS / "in_transformers.mjs").read_text())
     known = {name: case for name, case in cases.items() if name != "decoder"}  # It has no Llama for classification.
     assert_our_outputs(home, known, ["node", "both.mjs"])
+    operators = {node.op_type for node in onnx.load(home / "four-bits/onnx/model.onnx").graph.node}
+    assert "GatherBlockQuantized" not in operators, "its build for browsers lacks that"
 
 
 def test_fastembed_and_predict_py_under_the_oldest_onnx_runtime(exports):

@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...models.dense import ACTIVATION_OPERATORS, Dense, dense_settings, vector_width
 from ...models.heads import Head
-from ...models.layers import matrix
+from ...models.layers import blocks, matrix
 from ...quantization.activations import InputGrid
 from ...quantization.grids import Quantized, group_for
 from ...quantization.schemes import Scheme, Schemes
@@ -52,6 +52,7 @@ class Graph:
 
     def __init__(self, model: nn.Module, schemes: Schemes) -> None:
         self.schemes = schemes
+        self.model = model
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         self.by_layer = {layer: schemes[name] for name, layer in model.named_modules() if name in schemes}
         self.nodes: list[onnx.NodeProto] = []
@@ -141,9 +142,22 @@ class Graph:
             rows = self.node("Cast", self.node("Gather", codes, ids), to=TensorProto.FLOAT)
             return self.node("Mul", rows, self.node("Gather", scales, ids))
         group = group_for(width, scheme.group)
-        packed = self.node("Reshape", codes, [0, -1])
-        rows = self.node("ms.GatherBlockQuantized", packed, ids, scales, block_size=group)
-        return self.node("Slice", rows, [0], [width], [-1]) if width % group else rows
+        padding = -width % group
+        # In a browser, transformers.js lacks GatherBlockQuantized. Standard operators take three times as long, which
+        # matters only to a model without blocks.
+        if len(blocks(self.model)):
+            pairs = self._unpacked(self.node("Gather", codes, ids))
+            rows = self.node("Mul", pairs, self.node("Gather", self.node("Unsqueeze", scales, [2, 3]), ids))
+            rows = self.node("Reshape", rows, self.node("Concat", self.node("Shape", ids), [width + padding], axis=0))
+        else:
+            packed = self.node("Reshape", codes, [0, -1])
+            rows = self.node("ms.GatherBlockQuantized", packed, ids, scales, block_size=group)
+        return self.node("Slice", rows, [0], [width], [-1]) if padding else rows
+
+    def _unpacked(self, packed: str) -> str:
+        "The two codes in each byte, as floats on a new last axis."
+        pairs = self.store("nibbles", unpack_nibbles(torch.arange(256)[:, None], 2).float())
+        return self.node("Gather", pairs, self.node("Cast", packed, to=TensorProto.INT32))
 
     def _as_bytes(self, states: str, grid: InputGrid, width: int) -> tuple[str, str | None]:
         "`states` on `grid`, and the tokens' own scales if it has no fixed one."
@@ -170,10 +184,9 @@ class Graph:
         weight = matrix(layer).detach()
         node = self.node
         if name not in self._wide:
-            pairs = self.store("nibbles", unpack_nibbles(torch.arange(256)[:, None], 2).float())
             outputs, inputs = weight.shape
             group = group_for(inputs, scheme.group)
-            codes = node("Gather", pairs, node("Cast", node("Reshape", packed, [outputs, -1]), to=TensorProto.INT32))
+            codes = self._unpacked(node("Reshape", packed, [outputs, -1]))
             smoothing = scheme.inputs.smoothing
             if smoothing is not None:
                 codes = node("Mul", codes, nn.functional.pad(smoothing, (0, -inputs % group)).view(-1, 2))
