@@ -527,6 +527,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'qresearch/backends/onnx/graph.py'),
                                                'qresearch.backends.onnx.graph.Graph._quantized': ( 'backends/onnx/graph.html#graph._quantized',
                                                                                                    'qresearch/backends/onnx/graph.py'),
+                                               'qresearch.backends.onnx.graph.Graph._unpacked': ( 'backends/onnx/graph.html#graph._unpacked',
+                                                                                                  'qresearch/backends/onnx/graph.py'),
                                                'qresearch.backends.onnx.graph.Graph._widened': ( 'backends/onnx/graph.html#graph._widened',
                                                                                                  'qresearch/backends/onnx/graph.py'),
                                                'qresearch.backends.onnx.graph.Graph._without_zeros': ( 'backends/onnx/graph.html#graph._without_zeros',
