@@ -201,6 +201,7 @@ def _squad(version: str, hub: str, **more: Any) -> NamedTask:
     return NamedTask(("squad",), files, any_table, Schema(objective="qa"), Hub(hub), **more)
 
 
+_GRAPH_FILES = _files(".tsv", train="train", dev="dev", test="test")
 _BEYOND_CLASSES = {
     "squad": _squad("1.1", "rajpurkar/squad"),
     "squad_v2": _squad("2.0", "rajpurkar/squad_v2", stand_in="*subset*"),
@@ -259,9 +260,8 @@ _BEYOND_CLASSES = {
         Schema(objective="rerank"),
         Hub("microsoft/wiki_qa"),
     ),
-    "umls": NamedTask(
-        ("umls",), _files(".tsv", train="train", dev="dev", test="test"), any_table, Schema(objective="kg")
-    ),
+    "umls": NamedTask(("umls",), _GRAPH_FILES, any_table, Schema(objective="kg")),
+    "wn18rr": NamedTask(("wn18rr", "WN18RR"), _GRAPH_FILES, any_table, Schema(objective="kg")),
 }
 _BANKING = NamedTask(
     ("banking77",),

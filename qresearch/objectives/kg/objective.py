@@ -8,7 +8,7 @@ __all__ = ['CompletionAbout', 'Completion']
 # %% ../../../nbs/api/objectives/kg/objective.ipynb #6d56eb42
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +21,25 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from ...config.errors import InputError, suggestion
-from ...config.files import atomic_write, read_json, write_json
+from ...config.files import atomic_write, content_hash, read_json, write_json
 from ...data.formats.table import Table
 from ...data.inputs import listed_inputs
 from ...data.splits import Splits
 from ...data.task import Task, texts_of
-from ...models.cache import cached_arrays
+from ...models.hardware import detect_hardware
 from ...models.layers import unwrap
 from ...models.source import Source
-from ...models.tokens import ragged
+from ...models.tokens import Tokens, ragged
+from .fitting import GraphModels
+from .graph import KnowledgeGraph, Query
+from .judge import Judge, JudgeAdapter, Questions
 from .mixture import Candidates, best_weight
 from .parameters import OWN_PARAMETERS
-from .reader import GraphAdapter, GraphReader, KnowledgeGraph, Query, branched, prompt
-from .report import SCREENED, CompletionReport
+from .proposals import Asked, Placing, Proposal, Proposer
+from .reader import GraphAdapter, GraphReader, Listings
+from .report import RERANKER, WITH_RULE, WITHOUT_VECTORS, CompletionReport
 from .rows import graph_task
-from .transe import Vectors, rank_scores, read_vectors, require_pykeen, train_vectors
+from .transe import Vectors, needed_bytes, rank_scores, read_vectors
 from ..lm.modelling import TokenLoss
 from ..parts.comparisons import Trial, largest_first
 from ..parts.rows import Examples
@@ -44,19 +48,34 @@ from ..parts.state import About
 # %% ../../../nbs/api/objectives/kg/objective.ipynb #0fc076da
 _OUTPUT = np.dtype([("entity", int), ("rank", int), ("loss", float), ("candidates", object)])
 _UNRANKED = "had an answer that the graph model did not put among the candidates"
+_SURE = "had an answer that the reranker was sure of"
+_SEEN = "were of train triples, which the given vectors have seen"
 _NAMES = "graph/names.json"
 _TENSORS = "graph/adapter.safetensors"
+_RANKER = "graph/ranker.safetensors"
 _BLIND_EVERY = 5  # One training query in so many goes without its vectors.
+_EQUAL_WEIGHTS = 0.5
 
 
-def _rank_of(entity: int, ranking: np.ndarray) -> int:
-    "From 1. An entity that is not in `ranking` comes after it."
-    return int(np.append(ranking == entity, True).argmax()) + 1
+def _check_memory(task: Task, entities: int) -> None:
+    triples = len(task.splits["train"])
+    needed, free = needed_bytes(entities, triples), detect_hardware("cpu").free_bytes()
+    if needed > free:
+        raise InputError(
+            f"{task.name} has {entities:,} entities and {triples:,} train triples, which need about {needed / 1e9:.1f} "
+            f"GB of memory, and {free / 1e9:.1f} GB are free. Use a part of the graph, or a larger machine."
+        )
+
+
+def _placed(placings: list[Placing]) -> np.ndarray:
+    "The outputs of a ranking that has no language model."
+    return np.array([(placing.first, placing.rank, 0, None) for placing in placings], _OUTPUT)
 
 
 class CompletionAbout(About, total=False):
     graph_embeddings: str | None
     graph_norm: int
+    graph_ranker: bool | None
     candidates: int
     graph: str  # The fingerprint of the graph.
     width: int  # Of the language model.
@@ -69,7 +88,8 @@ class Completion(TokenLoss):
     metrics = ("mrr", "hits@1", "hits@3", "hits@10", "loss")
     parameters = OWN_PARAMETERS
     few_rows = 20
-    before = "the graph model alone"
+    defaults = TokenLoss.defaults | {"graph_ranker": True, "batch_size": 16}
+    before = "TransE alone"
     graph_obstacle = "the graph's vectors go into its embeddings"
     settled = ("graph_weight",)
     read = staticmethod(graph_task)
@@ -85,7 +105,6 @@ class Completion(TokenLoss):
             for head, relation, tail in texts_of(task.splits["train"])
         ]
         self.graph = replace(self.graph, triples=np.array(triples))
-        counts = {kind: len(lists["ids"]) for kind, lists in task.graph.items()}
         file = self.about["graph_embeddings"]
         self.about |= {"graph": task.fingerprint, "width": source.config.hidden_size, "rules_out_loops": True}
         if source.folder and source.saved.get("graph") == task.fingerprint and not file:
@@ -95,41 +114,66 @@ class Completion(TokenLoss):
                 "rules_out_loops": source.saved.get("rules_out_loops", False),
             }
             self.load(source.folder)
-        elif self.about["method"] == "none":
+            return
+        if self.about["method"] == "none":
             raise InputError(
                 f"method='none' needs a run on this graph, and {source.location} is none. Fine-tune it first."
             )
-        elif file:
-            arrays = read_vectors(Path(file).expanduser(), counts)
-            self._arrays: Callable[[], dict[str, np.ndarray]] = lambda: arrays
+        _check_memory(task, self.graph.size)
+        self._given = None
+        if file:
+            counts = {kind: len(lists["ids"]) for kind, lists in task.graph.items()}
+            self._given = Vectors(**read_vectors(Path(file).expanduser(), counts), norm=self.about["graph_norm"])
         else:
-            require_pykeen()
-            norm, seed = self.about["graph_norm"], self.about["seed"]
-            train = partial(train_vectors, self.graph.triples, counts, norm, seed)
-            self._arrays = partial(cached_arrays, "transe", [triples, counts, norm, seed], train)
+            self.about["graph_norm"] = 2
 
     @cached_property
-    def vectors(self) -> Vectors:
-        return Vectors(**self._arrays(), norm=self.about["graph_norm"])
+    def models(self) -> GraphModels:
+        "They are trained when they are first needed, so after every check."
+        rows = self.task.worked_on["train"].to_list()
+        held_out = [self._asked(row) for row in rows if row["held_out"]]
+        candidates, seed, key = self.about["candidates"], self.about["seed"], [self.task.fingerprint]
+        if self._given:
+            models = GraphModels(Proposer(self.graph, self._given, candidates))
+            key += [content_hash([Path(str(self.about["graph_embeddings"])).expanduser()]), str(self._given.norm)]
+        else:
+            tails = [(each.query.known, each.query.relation, each.answer) for each in held_out if each.query.asks_tail]
+            models = GraphModels.trained(self.graph, np.array(tails), candidates, seed)
+        if not self.about["graph_ranker"]:
+            return models
+        return models.with_trained_ranker(
+            [self._asked(row) for row in rows if not row["held_out"]], held_out, key, seed
+        )
 
     @cached_property
     def adapter(self) -> GraphAdapter:
-        vectors = self.vectors
+        vectors = self.models.both_vectors()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.about["seed"])
-            return GraphAdapter(vectors, self.about["width"])
+            return (JudgeAdapter if self.about["graph_ranker"] else GraphAdapter)(vectors, self.about["width"])
 
     def save(self, folder: Path) -> None:
         write_json(folder / _NAMES, {"entities": self.graph.entities, "relations": self.graph.relations})
-        tensors = {name: value.cpu() for name, value in self.adapter.state_dict().items()}
+        vectors = self.models.final.vectors
+        arrays = {"entities": vectors.entities, "relations": vectors.relations, "triples": self.graph.triples}
+        weights = {name: value.cpu() for name, value in self.adapter.state_dict().items()}
         with atomic_write(folder / _TENSORS) as draft:
-            save_file(tensors | {"triples": torch.tensor(self.graph.triples)}, draft)
+            save_file(weights | {name: torch.tensor(values) for name, values in arrays.items()}, draft)
+        if self.about["graph_ranker"]:
+            with atomic_write(folder / _RANKER) as draft:
+                save_file(self.models.ranker_tensors(), draft)
 
     def load(self, folder: Path) -> None:
-        names = read_json(folder / _NAMES)
-        stored = load_file(folder / _TENSORS)
-        self.graph = KnowledgeGraph(**names, triples=stored.pop("triples").numpy())
-        self._arrays = lambda: {kind: stored[kind].numpy() for kind in names}
+        stored, about = load_file(folder / _TENSORS), self.about
+        self.graph = KnowledgeGraph(**read_json(folder / _NAMES), triples=stored.pop("triples").numpy())
+        vectors = Vectors(stored["entities"].numpy(), stored["relations"].numpy(), about["graph_norm"])
+        self.models = GraphModels(
+            Proposer(self.graph, vectors, about["candidates"], bool(about.get("rules_out_loops")))
+        )
+        about["graph_ranker"] = (folder / _RANKER).is_file()
+        if about["graph_ranker"]:
+            self.models = self.models.with_ranker(load_file(folder / _RANKER))
+        vars(self).pop("adapter", None)
         self.adapter.load_state_dict(stored)
         self._fresh = False
 
@@ -137,7 +181,8 @@ class Completion(TokenLoss):
         if self._fresh:
             self.adapter.start_like(unwrap(model).get_input_embeddings().weight)
             self._fresh = False
-        return GraphReader(model, self.adapter, self.about["candidates"], matmul)
+        reader = Judge if self.about["graph_ranker"] else GraphReader
+        return reader(model, self.adapter, self.about["candidates"], matmul)
 
     @cached_property
     def _numbers(self) -> dict[str, dict[str, int]]:
@@ -152,96 +197,109 @@ class Completion(TokenLoss):
             raise InputError(f"{name!r} is not among the graph's {kind}. {suggestion(str(name), self._numbers[kind])}")
         return self._numbers[kind][name]
 
-    @cached_property
-    def _reflexive(self) -> set[int]:
-        heads, relations, tails = self.graph.triples.T
-        return set(relations[heads == tails].tolist())
-
-    def _screened(self, query: Query, ranking: np.ndarray) -> np.ndarray:
-        "Without the query's own entity, unless a training triple joins an entity to itself by this relation."
-        if not self.about.get("rules_out_loops") or query.relation in self._reflexive or len(ranking) == 1:
-            return ranking
-        return ranking[ranking != query.known]
-
-    def _ranked(self, row: dict[str, Any]) -> tuple[Query, np.ndarray, dict[str, Any]]:
-        "A row's query, its filtered and screened ranking, and its `answer` with that one's `rank`; also unscreened."
+    def _asked(self, row: dict[str, Any]) -> Asked:
         asks_tail = row["asks"] == "tail"
         head, tail = self._number("entities", row["head"]), self._number("entities", row["tail"])
         known, answer = (head, tail) if asks_tail else (tail, head)
         query = Query(known, self._number("relations", row["relation"]), asks_tail)
-        others = [self._number("entities", name) for name in row["others"]]
-        ranking = self.vectors.ranking(**vars(query), without=others)
-        screened = self._screened(query, ranking)
-        truth = {"answer": answer, "rank": _rank_of(answer, screened)}
-        return query, screened, truth | {"first_alone": ranking[0], "rank_alone": _rank_of(answer, ranking)}
+        return Asked(query, [self._number("entities", name) for name in row["others"]], answer)
 
-    def _asked(self, tokenizer: PreTrainedTokenizerBase, query: Query, ranking: np.ndarray) -> dict[str, Any]:
-        "The `row` to read, and the `candidates` with their `distances`."
-        candidates = ranking[: self.about["candidates"]].tolist()
-        texts = [f" {self.graph.entities['names'][entity]}" for entity in candidates]
-        names = [[*ids, tokenizer.eos_token_id] for ids in tokenizer(texts, add_special_tokens=False).input_ids]
-        room = self.about["max_length"] - max(map(len, names))
-        row = branched(prompt(tokenizer, self.graph, query, candidates, room), names)
-        return {"row": row, "candidates": candidates, "distances": self.vectors.distances(**vars(query))[candidates]}
+    def _tokens(
+        self, tokenizer: PreTrainedTokenizerBase, graph: KnowledgeGraph, proposals: list[Proposal]
+    ) -> list[dict[str, list[int]]]:
+        writer = (Questions if self.about["graph_ranker"] else Listings)(tokenizer, graph, self.about["max_length"])
+        return [writer.row(proposal.query, proposal.candidates) for proposal in proposals]
 
-    def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
-        ranked = map(self._ranked, rows.to_list())
-        truths = [truth | self._asked(tokenizer, query, ranking) for query, ranking, truth in ranked]
-        if training:
-            truths = [truth for truth in truths if truth["rank"] <= len(truth["candidates"])]
-        if training and not truths:
+    def _examples(self, tokens: Tokens, proposals: list[Proposal], left_out: dict[str, int]) -> Examples:
+        "A row of the targets has the answer's place, and then what is added to each candidate's score in the loss."
+        targets = np.zeros((len(proposals), 1 + self.about["candidates"]), np.float32)
+        for target, proposal in zip(targets, proposals, strict=True):
+            target[0] = proposal.rank - 1 if proposal.has_answer else -1
+            target[1 : 1 + len(proposal.candidates)] = self._prior(proposal)
+        return Examples(tokens, targets, np.array(proposals), left_out)
+
+    def _prior(self, proposal: Proposal) -> np.ndarray:
+        return -proposal.distances if self.about["graph_ranker"] else np.zeros_like(proposal.distances)
+
+    def _training_examples(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset) -> Examples:
+        models, records = self.models, rows.to_list()
+        of_dev = models.final.propose([self._asked(row) for row in records if not row["held_out"]])
+        held_out = (
+            models.first.propose([self._asked(row) for row in records if row["held_out"]]) if models.first else []
+        )
+        answered = [proposal for proposal in of_dev + held_out if proposal.has_answer]
+        if not answered:
             raise InputError(
                 f"All {len(rows):,} training queries {_UNRANKED}. Raise candidates, or give better graph_embeddings."
             )
-        tokens = ragged([truth.pop("row") for truth in truths])
+        fewest = min(2, max(len(proposal.candidates) for proposal in answered))
+        left_out = {_SEEN: len(rows) - len(of_dev + held_out), _UNRANKED: len(of_dev + held_out) - len(answered)}
+        of_dev, held_out = (
+            [proposal for proposal in part if proposal.has_answer and len(proposal.candidates) >= fewest]
+            for part in (of_dev, held_out)
+        )
+        left_out[_SURE] = len(answered) - len(of_dev + held_out)
+        written = self._tokens(tokenizer, self.graph, of_dev)
+        if models.first:
+            written += self._tokens(tokenizer, models.first.graph, held_out)
+        tokens = ragged(written)
+        entity, numbers = tokens.fields["entity"], np.repeat(np.arange(len(tokens)), tokens.lengths)
+        has_first_vectors = (numbers >= len(of_dev)) & (entity >= 0)  # They lie below the final ones in the adapter.
+        entity[has_first_vectors] += self.graph.size
+        tokens.fields["relation"][has_first_vectors] += len(self.graph.relations["ids"])
+        entity[(numbers + 1) % _BLIND_EVERY == 0] = -1
+        return self._examples(tokens, of_dev + held_out, left_out)
+
+    def encode(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset, training: bool = False) -> Examples:
         if training:
-            blind = np.arange(1, len(tokens) + 1) % _BLIND_EVERY == 0
-            tokens.fields["entity"][np.repeat(blind, tokens.lengths)] = -1
-        places = np.array([truth["rank"] - 1 if truth["rank"] <= len(truth["candidates"]) else -1 for truth in truths])
-        return Examples(tokens, places, np.array(truths), {_UNRANKED: len(rows) - len(truths)})
+            return self._training_examples(tokenizer, rows)
+        proposals = self.models.final.propose([self._asked(row) for row in rows.to_list()])
+        return self._examples(ragged(self._tokens(tokenizer, self.graph, proposals)), proposals, {})
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(outputs, targets, ignore_index=-1, reduction="none")
+        places, priors = targets[:, 0].long(), targets[:, 1:]
+        return nn.functional.cross_entropy(outputs + priors, places, ignore_index=-1, reduction="none")
 
     def imitation_loss(self, outputs: Tensor, teachers: Tensor, weights: Tensor, temperature: float) -> Tensor:
         return (outputs.softmax(1) - torch.einsum("t,trc->rc", weights, teachers.softmax(2))).square().sum(1)
 
-    def _mixed(self, likelihoods: Any, truths: np.ndarray, weight: float) -> np.ndarray:
+    def _mixed(self, scores: Any, truths: np.ndarray, weight: float) -> np.ndarray:
         outputs = []
-        for row, truth in zip(likelihoods, truths, strict=True):
-            log_probabilities = log_softmax(row[: len(truth["candidates"])].astype(float))
-            rank = truth["rank"]
-            query = Candidates(log_probabilities, truth["distances"], rank)
-            loss = -log_probabilities[rank - 1] if rank <= len(log_probabilities) else 0
-            outputs.append((truth["candidates"][query.order(weight)[0]], query.mixed_rank(weight), loss, query))
+        for row, proposal in zip(scores, truths, strict=True):
+            own = row[: len(proposal.candidates)].astype(float)
+            query = Candidates(own, proposal.distances, proposal.rank)
+            loss = -log_softmax(own + self._prior(proposal))[proposal.rank - 1] if proposal.has_answer else 0
+            outputs.append((proposal.candidates[query.order(weight)[0]], query.mixed_rank(weight), loss, query))
         return np.array(outputs, _OUTPUT)
 
+    @property
+    def _weight(self) -> float:
+        "Until it is settled, it is what training has."
+        return self.about.get("graph_weight", _EQUAL_WEIGHTS if self.about["graph_ranker"] else 0)
+
     def outputs(self, network: Any, examples: Examples) -> np.ndarray:
-        "Until the weight is settled, the language model ranks alone."
-        return self._mixed(network.outputs(examples.tokens), examples.truths, self.about.get("graph_weight", 0))
+        return self._mixed(network.outputs(examples.tokens), examples.truths, self._weight)
 
     def settle(self, outputs: Callable[[], np.ndarray], truths: np.ndarray) -> None:
         self.about["graph_weight"] = best_weight(outputs()["candidates"].tolist())
 
     def outputs_before(self, examples: Examples, of_the_start: Callable[[], np.ndarray | None]) -> np.ndarray:
-        return np.array([(truth["first_alone"], truth["rank_alone"], 0, None) for truth in examples.truths], _OUTPUT)
+        return _placed([proposal.alone for proposal in examples.truths])
 
     def references(self, trial: Trial) -> dict[str, Callable[[], np.ndarray]]:
-        examples = trial.examples
-        likelihoods = [query.likelihoods for query in trial.outputs["candidates"]]
+        tokens, proposals = trial.examples.tokens, trial.examples.truths
 
         def without_vectors() -> np.ndarray:
-            blind = replace(
-                examples.tokens,
-                fields=examples.tokens.fields | {"entity": np.full_like(examples.tokens.fields["entity"], -1)},
-            )
-            return self._mixed(trial.trained().outputs(blind), examples.truths, 0)
+            blind = replace(tokens, fields=tokens.fields | {"entity": np.full_like(tokens.fields["entity"], -1)})
+            return self._mixed(trial.trained().outputs(blind), proposals, self._weight)
 
-        return {
-            "language model alone": lambda: self._mixed(likelihoods, examples.truths, 0),
-            "language model without vectors": without_vectors,
-            SCREENED: lambda: self._mixed(likelihoods, examples.truths, 1),
-        }
+        references = {WITHOUT_VECTORS: without_vectors}
+        if self.about["graph_ranker"]:
+            references[RERANKER] = lambda: _placed([Placing(each.candidates[0], each.rank) for each in proposals])
+        else:
+            scores = [query.likelihoods for query in trial.outputs["candidates"]]
+            references["language model alone"] = lambda: self._mixed(scores, proposals, 0)
+        return references | {WITH_RULE: lambda: _placed([proposal.with_rule for proposal in proposals])}
 
     def table_inputs(self, table: Table, text: str | None) -> list | None:
         raise InputError(
@@ -249,7 +307,7 @@ class Completion(TokenLoss):
         )
 
     def answers(self, network: Any, tokenizer: PreTrainedTokenizerBase, inputs: Any) -> list[dict[str, Any]]:
-        answers = []
+        asked = []
         for index, row in enumerate(listed_inputs(inputs, "(head, relation, None) or (None, relation, tail)")):
             if not isinstance(row, list | tuple) or len(row) != 3 or (row[0] is None) == (row[2] is None):
                 raise InputError(
@@ -257,13 +315,14 @@ class Completion(TokenLoss):
                     f"{row!r:.80}."
                 )
             query = Query(self._number("entities", row[0] or row[2]), self._number("relations", row[1]), row[2] is None)
-            ranking = self.vectors.ranking(**vars(query), without=self.graph.known_answers(query))
-            if not len(ranking):
+            asked.append(Asked(query, self.graph.known_answers(query)))
+            if len(set(asked[-1].others)) == self.graph.size:
                 raise InputError(f"Input {index}: the training triples already give every entity as an answer to it.")
-            asked = self._asked(tokenizer, query, self._screened(query, ranking))
-            names = [self.graph.entities["ids"][entity] for entity in asked["candidates"]]
-            scored = Candidates(network.outputs(ragged([asked["row"]]))[0, : len(names)], asked["distances"])
-            ranked = [names[at] for at in scored.order(self.about.get("graph_weight", 0))]
+        proposals, answers = self.models.final.propose(asked), []
+        for proposal, row in zip(proposals, self._tokens(tokenizer, self.graph, proposals), strict=True):
+            names = [self.graph.entities["ids"][entity] for entity in proposal.candidates]
+            scored = Candidates(network.outputs(ragged([row]))[0, : len(names)], proposal.distances)
+            ranked = [names[at] for at in scored.order(self._weight)]
             answers.append({"prediction": ranked[0], "candidates": names, "ranking": ranked})
         return answers
 
@@ -274,20 +333,25 @@ class Completion(TokenLoss):
         return [{"prediction": self.graph.entities["ids"][row["entity"]], "rank": int(row["rank"])} for row in outputs]
 
     def name_targets(self, targets: np.ndarray) -> list[Any]:
-        return [self.graph.entities["ids"][truth["answer"]] for truth in targets]
+        return [self.graph.entities["ids"][proposal.answer] for proposal in targets]
 
     def changes(self, before: np.ndarray, after: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return largest_first(before["entity"] != after["entity"], np.abs(1 / after["rank"] - 1 / before["rank"]))
 
     def data_facts(self, tokenizer: PreTrainedTokenizerBase, splits: Splits) -> dict[str, Any]:
-        "The graph model is quick, so it is scored on all the test queries even under `limit`."
-        truths = [self._ranked(row)[2] for row in self.task.worked_on["test"].to_list()]
-        ranks = np.array([truth["rank"] for truth in truths])
-        alone = np.array([truth["rank_alone"] for truth in truths])
+        "The graph models are quick, so they are scored on all the test queries even under `limit`."
+        proposals = self.models.final.propose([self._asked(row) for row in self.task.worked_on["test"].to_list()])
+        ends = np.array([(proposal.query.known, proposal.answer) for proposal in proposals])
+        is_unseen = self.graph.degrees[ends] == 0
+        ranks_with_rule = np.array([proposal.with_rule.rank for proposal in proposals])
         return {
-            "graph_model": rank_scores(alone),
-            "screened": rank_scores(ranks)["mrr"] if self.about["rules_out_loops"] else None,
-            "queries": len(ranks),
-            "graph_weight": self.about.get("graph_weight", 0),
-            "among_candidates": float((ranks <= self.about["candidates"]).mean()),
+            "graph_model": rank_scores(np.array([proposal.alone.rank for proposal in proposals])),
+            "screened": rank_scores(ranks_with_rule)["mrr"] if self.about.get("rules_out_loops") else None,
+            "queries": len(proposals),
+            "graph_weight": self._weight,
+            "among_candidates": float(np.mean([proposal.has_answer for proposal in proposals])),
+            "among_nearest": float((ranks_with_rule <= self.about["candidates"]).mean()),
+            "mean_candidates": float(np.mean([len(proposal.candidates) for proposal in proposals])),
+            "unseen_entities": len(set(ends[is_unseen].tolist())),
+            "unseen_queries": int(is_unseen.any(1).sum()),
         }

@@ -7,11 +7,16 @@ __all__ = ['OWN_PARAMETERS']
 
 # %% ../../../nbs/api/objectives/kg/parameters.ipynb #c30e482f
 from ...config.parameters import Parameter
-from ...config.values import TEXT, choice, whole_number
+from ...config.values import SWITCH, TEXT, choice, whole_number
 
 # %% ../../../nbs/api/objectives/kg/parameters.ipynb #6296d8c9
 OWN_PARAMETERS = {
     "graph_embeddings": Parameter(None, TEXT, "For kg: a file of TransE vectors", rule="trained", is_path=True),
-    "graph_norm": Parameter(1, choice(1, 2), "For kg: TransE's distance is the 1-norm or the 2-norm"),
-    "candidates": Parameter(20, whole_number(2), "For kg: the entities that the language model chooses from"),
+    "graph_norm": Parameter(
+        1, choice(1, 2), "For kg: the norm of the distance that graph_embeddings were trained with"
+    ),
+    "graph_ranker": Parameter(
+        None, SWITCH, "For kg: a cheap reranker proposes the candidates; if not, TransE does, as in DIFT", rule="True"
+    ),
+    "candidates": Parameter(20, whole_number(2), "For kg: the most entities that the language model chooses from"),
 }

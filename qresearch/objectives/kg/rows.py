@@ -7,10 +7,11 @@ __all__ = ['Triple', 'queries', 'graph_task']
 
 # %% ../../../nbs/api/objectives/kg/rows.ipynb #f5a05d4f
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import Dataset, Features, List, Value
 
 from ...config.errors import InputError
@@ -24,6 +25,7 @@ from ...data.task import Task
 # %% ../../../nbs/api/objectives/kg/rows.ipynb #d94d5199
 Triple = tuple[str, ...]
 _PARTS = ("head", "relation", "tail")
+_MOSTLY = 0.9  # If so many texts have a comma, they are a name and its definition.
 
 
 def _tabbed(file: File, widths: tuple[int, ...], expected: str) -> list[Triple]:
@@ -68,6 +70,9 @@ def _named(raw: RawTask, folder: Path | None, kind: str, listed: str, used: set[
     if absent := used - set(ids):
         raise InputError(f"{folder}/{listed} lacks {min(absent)!r}, which a triple uses. Add it.")
     names, long = ({row[0]: "".join(row[1:]) for row in rows(f"{kind}2text{end}.txt", (1, 2))} for end in ("", "long"))
+    if not long and sum(", " in text for text in names.values()) > _MOSTLY * len(names):  # As WordNet's are given.
+        long = {key: text.partition(", ")[2] for key, text in names.items()}
+        names = {key: text.partition(", ")[0] for key, text in names.items()}
     return {
         "ids": ids,
         "names": [names.get(key) or key.replace("_", " ") for key in ids],
@@ -75,20 +80,34 @@ def _named(raw: RawTask, folder: Path | None, kind: str, listed: str, used: set[
     }
 
 # %% ../../../nbs/api/objectives/kg/rows.ipynb #447c53a0
-_QUERIES = Features(dict.fromkeys((*_PARTS, "asks"), Value("string")) | {"others": List(Value("string"))})
+_QUERIES = Features(
+    dict.fromkeys((*_PARTS, "asks"), Value("string")) | {"others": List(Value("string")), "held_out": Value("bool")}
+)
+_HELD_OUT_SHARE = 0.15  # With more, the first TransE would be too unlike the final one.
+_MOST_HELD_OUT = 12_000  # The language model reads their queries, which takes most of a run's time.
+_MOST_VALIDATION = 1000
+
+
+def _drawn(triples: list[Triple], count: int) -> tuple[list[Triple], list[Triple]]:
+    "So many of the distinct `triples` at random, and the rest."
+    distinct = sorted(set(triples))
+    shuffled = [distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))]
+    return shuffled[:count], shuffled[count:]
 
 
 def _record(triple: Triple) -> dict[str, Any]:
     return dict(zip(_PARTS, triple, strict=True))
 
 
-def queries(asked: list[Triple], known: list[Triple]) -> Dataset:
+def queries(asked: list[Triple], known: list[Triple], held_out: Collection[Triple] = ()) -> Dataset:
     answers = defaultdict(set)
     for head, relation, tail in known:
         answers["tail", head, relation].add(tail)
         answers["head", tail, relation].add(head)
     rows = [
-        _record((head, relation, tail)) | {"asks": asks, "others": sorted(answers[asks, given, relation] - {answer})}
+        _record((head, relation, tail))
+        | {"asks": asks, "others": sorted(answers[asks, given, relation] - {answer})}
+        | {"held_out": (head, relation, tail) in held_out}
         for head, relation, tail in asked
         for asks, given, answer in (("tail", head, tail), ("head", tail, head))
     ]
@@ -113,9 +132,18 @@ def graph_task(raw: RawTask) -> Task:
         "relations": _named(raw, folder, "relation", "relations.txt", {row[1] for row in every}),
     }
     splits = {split: Dataset.from_list([_record(row) for row in rows]) for split, rows in triples.items()}
+    train, dev = triples["train"], triples["dev"]
+    validation, taught = _drawn(dev, min(max(len(set(dev)) // 3, 1), _MOST_VALIDATION))
+    if not taught:
+        raise InputError(f"{raw.source} has one dev triple, and needs some to train on and some to validate. Add more.")
+    held_out, _ = _drawn(train, min(int(_HELD_OUT_SHARE * len(set(train))), _MOST_HELD_OUT))
     worked_on = {
-        "train": queries(triples["dev"], triples["train"] + triples["dev"]),
+        "train": queries(taught + held_out, train + dev, set(held_out)),
+        "dev": queries(validation, train + dev),
         "test": queries(triples["test"], every),
     }
-    note = "The graph model learns from the train triples, and the language model from the queries of the dev triples."
+    note = (
+        f"TransE learns from the train triples. The training queries are those of {len(taught):,} dev triples, and of "
+        f"{len(held_out):,} train triples that a first TransE goes without. The other dev triples are for validation."
+    )
     return raw.task(splits, notes=[*raw.encodings(), note], columns={}, graph=graph, worked_on=worked_on)
