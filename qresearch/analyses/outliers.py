@@ -13,24 +13,29 @@ from pathlib import Path
 from typing import Any
 
 from .dimensions import fit_thresholds, int8_errors, outlier_dimensions, sentence_states
+from .int8_cost import int8_ways, share_in_float
+from ..backends.quantizers import quantize
 from ..config.errors import InputError
 from ..config.messages import quiet, say
 from ..config.parameters import BARE, PARAMETERS, Config
 from ..config.settings import make_config
 from ..config.values import POSITIVE, TEXT, several, whole_number
 from ..data.splits import Splits, assign_splits, sample_rows
-from ..data.task import inputs_of, labels_of
+from ..data.task import Task, inputs_of, labels_of
 from ..models.adapters import float_model
 from ..models.hardware import detect_hardware, restoring_process
+from ..models.heads import network_for
 from ..models.loading import load_tokenizer
 from ..models.source import find_model
 from ..models.tokens import tokenize
 from ..objectives.base import Supervised
 from ..objectives.metrics import mean_with_interval
 from ..objectives.reading import task_for
-from ..objectives.table import OBJECTIVES
+from ..objectives.table import OBJECTIVES, objective_of
+from ..quantization.schemes import simulated
 from ..report.outliers import outliers_report
 from ..report.page import Report
+from ..runs.evaluation import Evaluation, answer_rows, scoring_objective
 from ..runs.record import Run, open_run, right_rows
 from ..runs.request import make_request
 from ..runs.runner import run_request, spec_for
@@ -46,6 +51,9 @@ from qresearch.studies.settings import (
 from ..studies.store import Finished
 
 # %% ../../nbs/api/analyses/outliers.ipynb #a00cd65f
+_ERROR_ROWS = 64  # An outlier dimension shows in nearly every token.
+
+
 def _check_start(config: Config) -> None:
     if config.from_scratch:
         raise InputError(
@@ -54,7 +62,7 @@ def _check_start(config: Config) -> None:
         )
 
 
-def _splits(run: Run) -> Splits:
+def _data(run: Run) -> tuple[Task, Splits]:
     config, data = Config(**run.record.config), run.record.data
     kind = OBJECTIVES[data.objective]
     if not issubclass(kind, Supervised) or kind.problem_type:
@@ -68,27 +76,30 @@ def _splits(run: Run) -> Splits:
     splits = assign_splits(task, config.limit, config.seed, config.shots)
     if splits.train is None:
         raise InputError(f"{task.source} has no train split, on which outliers are found. Add its train file.")
-    return splits
+    return task, splits
 
 
 class _Reader:
     "A model, and the rows of `run` in its tokens."
 
     def __init__(self, name: str, run: Run, settings: dict[str, Any]) -> None:
-        config, self.splits, self.factor = run.result["config"], _splits(run), settings["factor"]
-        source = find_model(name, settings["trust_remote_code"])  # The caller's word, never the stored run's.
-        self.tokenizer, self.max_length = load_tokenizer(source), config["max_length"]
-        self.model = float_model(source, detect_hardware(settings["device"]).device)
+        self.task, self.splits = _data(run)
+        self.config = run.result["config"]
+        self.settings = settings
+        self.factor = settings["factor"]
+        self.source = find_model(name, settings["trust_remote_code"])  # The caller's word, never the stored run's.
+        self.tokenizer = load_tokenizer(self.source)
+        self.model = float_model(self.source, detect_hardware(settings["device"]).device)
         self.train = sample_rows(self.splits.train, settings["rows"], seed=0)
         self.states = sentence_states(self.model, self.tokens(self.train))
 
     def tokens(self, rows: Any) -> Any:
-        return tokenize(self.tokenizer, inputs_of(rows), self.max_length)
+        return tokenize(self.tokenizer, inputs_of(rows), self.config["max_length"])
 
     def spread(self) -> dict[str, Any]:
         variance = self.states.var(0, dtype=float)
         return {
-            "variance": variance.tolist(),
+            "variance": [[float(f"{value:.4g}") for value in layer] for layer in variance],
             "outliers": [outlier_dimensions(layer, self.factor) for layer in variance],
         }
 
@@ -98,11 +109,40 @@ class _Reader:
         right = thresholds.correct(sentence_states(self.model, self.tokens(reported))[:, -1], labels_of(reported))
         chosen = {"principal": last.var(0).argmax(), "best": thresholds.correct(last, labels).mean(0).argmax()}
         full = right_rows(run)
-        return {"accuracy": right.mean(0).tolist(), "full": mean_with_interval(full)} | {
+        commonest = float(max(labels_of(reported).mean(), 1 - labels_of(reported).mean()))
+        return {"accuracy": right.mean(0).round(4).tolist(), "full": mean_with_interval(full), "chance": commonest} | {
             name: {"dimension": int(index), "difference": mean_with_interval(right[:, index] - full)}
             | mean_with_interval(right[:, index])
             for name, index in chosen.items()
         }
+
+    def int8_cost(self) -> dict[str, Any]:
+        "Each way's score and its paired difference from the float model's. `default` is the file that `int8` ships."
+        objective = objective_of(self.source, self.tokenizer).matched_to(self.task.labels, self.source)
+        rows = sample_rows(self.splits.test, self.settings["rows"], seed=0)
+        calibration = sample_rows(self.splits.train, self.config["calibration_rows"], seed=0)
+        examples = objective.encode(self.tokenizer, rows)
+        metric = "accuracy" if self.task.labels else objective.metrics[0]
+        ways, outputs = int8_ways(self.model, self.tokens(calibration), self.factor), {}
+        for way, schemes in ({"float": {}} | ways).items():
+            with simulated(self.model, schemes):
+                outputs[way] = objective.outputs(network_for(self.model), examples)
+        try:
+            given = {name: self.config[name] for name in ("max_length", "calibration_rows")}
+            shipped = quantize(
+                self.model, "int8", calibration=inputs_of(calibration), tokenizer=self.tokenizer, **given
+            )
+            outputs["default"] = answer_rows(shipped, scoring_objective(shipped, self.task), rows)[0]
+        except InputError as error:  # Not every architecture can be exported.
+            say(f"The default int8 is left out. {error}", warning=True)
+        exact = Evaluation.of(objective, outputs.pop("float"), examples.truths, metric)
+        scores = {}
+        for way, own in outputs.items():
+            difference = Evaluation.of(objective, own, examples.truths, metric, exact).difference
+            changed = float((own.argmax(1) != exact.outputs.argmax(1)).mean()) if self.task.labels else None
+            scores[way] = {"difference": difference, "changed": changed}
+        facts = {"metric": metric, "rows": len(rows), "calibration_rows": len(calibration), "float": exact.score}
+        return facts | {"ways": scores, "share_in_float": share_in_float(self.model, ways["outliers in float"])}
 
 
 def _study(runs: list[Run], settings: dict[str, Any]) -> dict[str, Any]:
@@ -114,10 +154,13 @@ def _study(runs: list[Run], settings: dict[str, Any]) -> dict[str, Any]:
         say(f"Reading {run.path}")
         reader = _Reader(str(run.path), run, settings)
         single = reader.single_dimensions(run) if len(first["data"]["labels"]) == 2 else None
-        errors = int8_errors(reader.model, reader.tokens(sample_rows(reader.train, 256, seed=0)), settings["factor"])
+        sample = reader.tokens(sample_rows(reader.train, _ERROR_ROWS, seed=0))
+        errors = int8_errors(reader.model, sample, settings["factor"])
         seeds.append({"seed": run.result["config"]["seed"], "single": single, "int8": errors} | reader.spread())
     about = {"model": first["model"]["name"], "revision": first["model"]["revision"], "task": first["data"]["name"]}
     about |= {"steps": first["training"]["steps"], "data": first["data"], "notes": first["notes"]}
+    say(f"Quantizing {runs[-1].path}")
+    about["int8_cost"] = reader.int8_cost() | {"seed": seeds[-1]["seed"]}
     return about | {"rows": len(reader.train), "before": before, "seeds": seeds}
 
 # %% ../../nbs/api/analyses/outliers.ipynb #0f4def2b
@@ -162,7 +205,8 @@ class Outliers(Finished):
 @restoring_process()
 def outliers(run: Any = None, **parameters: Any) -> Outliers:
     """The outlier dimensions of `run`, or of several runs; those of one model and task count as its seeds. `factor`
-    says how many times the mean variance makes an outlier, and `rows` how many training rows are read."""
+    says how many times the mean variance makes an outlier, and `rows` how many training rows are read, and how
+    many test rows int8 is scored on."""
     given = parameters if run is None else {"run": run} | parameters
     settings, shared = split_settings(given, _SETTINGS | OVERWRITE, [*PARAMETERS, "config"])
     extra = sorted(given.keys() - {"run", "factor", "rows", "out", *_READING})

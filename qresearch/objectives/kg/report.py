@@ -7,6 +7,7 @@ __all__ = ['WITH_RULE', 'RERANKER', 'WITHOUT_VECTORS', 'CompletionReport']
 
 # %% ../../../nbs/api/objectives/kg/report.ipynb #b64c0ce3
 from collections import Counter
+from typing import Any
 
 from ..parts.answers import Predictions
 from ..parts.report import Chart, Evidence, Listing, ReportPart
