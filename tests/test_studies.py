@@ -81,7 +81,9 @@ def test_a_planted_outlier_is_found_before_and_after_fine_tuning(quick, family, 
     assert [model["outliers"][-1] for model in (found["before"], *found["seeds"])] == [[11]] * 3
     assert [seed["single"]["principal"]["dimension"] for seed in found["seeds"]] == [11, 11]
     assert len(found["seeds"][0]["single"]["accuracy"]) == 32 and len(found["seeds"][0]["int8"]["with"]) == 2
-    assert "persist through fine-tuning holds: 1 of" in study.report().save().read_text()
+    assert list(found["int8_cost"]["ways"]) == ["plain", "outliers in float", "smoothed", "per token", "default"]
+    text = study.report().save().read_text()
+    assert "persist through fine-tuning holds: 1 of" in text and "Our default int8 loses" in text
 
 
 @pytest.mark.slow
@@ -94,7 +96,7 @@ def test_outliers_are_followed_across_tasks(quick):
     given = {name: value for name, value in quick.items() if name != "task"} | {"model": "loud", "max_steps": 2}
     study = qr.outliers(**given, tasks=f"{first},third.csv")
     assert [found["task"] for found in study.result["models"]] == [Path(first).stem, "third"]
-    assert "In all 2 runs: 11<" in study.report().save().read_text()
+    assert "<b>Reproduced</b>. In all 2 runs: 11.<" in study.report().save().read_text()
 
 
 def test_the_command_line_studies_a_finished_run(dense, capsys):

@@ -15,7 +15,8 @@ _UNSET = """embedding_bits trim_to_bytes
     data text text_pair label objective encoding sheet missing_label unannotated split_by split_by_time limit
     shots model device_map max_length bits epochs max_steps lr head_lr_factor batch_size class_weights head_start
     freeze_layers lazy_embeddings select_by patience temperature_scaling overlap_loss stride chat_template query_prompt
-    document_prompt graph_embeddings teacher_variant unlabelled model_sparsity keep_parameters pruning prune_every
+    document_prompt graph_embeddings graph_ranker
+    teacher_variant unlabelled model_sparsity keep_parameters pruning prune_every
     qat_lr out min_precision validation_rows"""
 _OFF = """exact_labels trust_remote_code from_scratch compile gradient_checkpointing whole_words next_sentence
     prune_embeddings trim_vocabulary sensitivity selection_only"""

@@ -64,7 +64,7 @@ def _better_reference(result: RunResult) -> str:
             f"always predicting {report_of(result).chance_name}": result.references["majority"],
             **references,
         }
-    if not references:
+    if not references or report_of(result).rival:
         return ""
     name, best = max(references.items(), key=lambda item: metric.merit(item[1].metrics[metric.name]))
     theirs = best.metrics[metric.name]
@@ -85,6 +85,12 @@ def _opening(result: RunResult) -> str:
         f"{points(reference.metrics[metric.name], metric=metric)} {metric_name(metric.name)} "
         f"({span(reference.interval, metric=metric)})"
     )
+    rival, references = report_of(result).rival, _text_references(result)
+    if rival and references:
+        name, best = max(references.items(), key=lambda item: metric.merit(item[1].metrics[metric.name]))
+        assert best.difference
+        theirs = points(best.metrics[metric.name], metric=metric)
+        return f"{score}, against {theirs} for {name}, {rival}: {effect(-best.difference, metric)}"
     if result.before:
         earlier = points(result.before.metrics[metric.name], metric=metric)
         return f"{score}, against {earlier} for {result.before.name}: {effect(result.before.gain, metric)}"

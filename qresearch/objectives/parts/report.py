@@ -47,6 +47,7 @@ class ReportPart:
     pipeline_tag = "text-classification"  # The Hub's name for the task.
     chance_name = "a constant"
     reference_names: ClassVar[dict[str, str]] = {}  # The reference models that read the text, in words.
+    rival = ""  # What the best of those is called, if the headline compares with it, and not with the starting model.
     change_rule = ""  # When a prediction counts as changed, if not whenever it differs.
     trains_on_its_loss = True  # The training loss has the scale of the scored one, so they share a plot.
     has_errors = True  # run.errors() can list its mistakes.
