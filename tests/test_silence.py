@@ -184,7 +184,8 @@ def test_sizes_count_every_file_and_the_checkpoint_as_it_came(quick, toys):
     AutoModelForSequenceClassification.from_pretrained(folder).half().save_pretrained(folder)
     run, came = qr.run(**quick | {"model": folder, "method": "none", "quantize": "int8"}), folder / "model.safetensors"
     for name, found in run.result["variants"].items():
-        files = [file for file in (run.path / name).iterdir() if file.name not in ("README.md", "predict.py")]
+        helpers = ("README.md", "predict.py", "serve.py", "Dockerfile")
+        files = [file for file in (run.path / name).iterdir() if file.name not in helpers]
         (run.path / name / "optimizer.pt").write_bytes(b"state")
         assert qr.load(run, name).ship_bytes() == found["ship_bytes"]
         assert found["ship_bytes"] == sum(file.stat().st_size for file in files) > found["bytes"]
