@@ -226,7 +226,7 @@ def test_a_teacher_labels_unlabelled_and_augmented_rows(small, embbert, reviews)
         ({"dimensions": "64"}, "dimensions must be a dict"),
         ({"model": "some/other"}, "dimensions is for the tiny architectures"),
         ({"max_length": 300}, "positions for only 256"),
-        ({"augment": 2}, "need a teacher"),
+        ({"augment": 2}, "needs a teacher"),
         ({"teacher": "any", "unlabelled": "missing.csv"}, "there is no missing.csv"),
         ({"next_sentence": True}, "next_sentence is for mlm"),
         ({"pattern": "structured", "sparsity": 0.5}, "Use another pattern"),

@@ -31,6 +31,10 @@ def run_summary(result: RunResult, folder: Path) -> str:
             rows[name]["precision (%)"] = points(model.abstention.precision.value)
     table = pd.DataFrame.from_dict(rows, orient="index").to_string(col_space=10)
     heading = f"On {result.data.test_rows:,} {split_name(result.data.reported_on)} rows:"
+    if result.data.test_is_model_labelled:
+        heading = (
+            f"Accuracy is unknown: no test row has a real label. On {result.data.test_rows:,} model-labelled rows:"
+        )
     failures = [f"{name} failed: {reason}" for name, reason in result.failed.items()]
 
     quantized = [name for name in result.config["quantize"] if name in result.variants]

@@ -17,12 +17,12 @@ _UNSET = """embedding_bits trim_to_bytes
     freeze_layers lazy_embeddings select_by patience temperature_scaling overlap_loss stride chat_template query_prompt
     document_prompt graph_embeddings graph_ranker
     teacher_variant unlabelled model_sparsity keep_parameters pruning prune_every
-    qat_lr out min_precision validation_rows"""
+    qat_lr out min_precision validation_rows labels"""
 _OFF = """exact_labels trust_remote_code from_scratch compile gradient_checkpointing whole_words next_sentence
-    prune_embeddings trim_vocabulary sensitivity selection_only"""
+    prune_embeddings trim_vocabulary sensitivity selection_only train_on_validation"""
 _ON = "double_quant merge packing baseline smoothing predict_unlabelled"
 _EMPTY = "dimensions new_tokens lora_targets teacher teacher_weights report_to"
-_ZERO = "seed evaluations augment keep_sensitive qat_steps"
+_ZERO = "folds seed evaluations augment keep_sensitive qat_steps"
 _AUTO = "precision input_scales measure_on device"
 FIRST_VALUES: dict[str, Any] = {
     **dict.fromkeys(_UNSET.split()),

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 from .errors import InputError, suggestion
 from .registry import Registry
 from qresearch.config.values import (
+    CLASSES,
     ENCODING,
     NOT_NEGATIVE,
     POSITIVE,
@@ -129,6 +130,13 @@ class DataParameters(Parameters):
     )
     text_pair: str | None = _field(None, TEXT, "The column with the second text of a pair", rule="detected")
     label: str | None = _field(None, TEXT, "The column with the label", rule="detected")
+    labels: str | tuple[str, ...] | dict[str, str] | None = _field(
+        None,
+        CLASSES,
+        "The classes, for texts with few labels or none: names, a dict from name to description, or a file",
+        see="few.md#names-instead-of-labels",
+        is_path=True,
+    )
     objective: str | None = _field(
         None,
         WORD,
@@ -227,7 +235,9 @@ class DistillationParameters(Parameters):
         "A static student also learns a projection of its teacher's embeddings, which trains tokens that the rows lack",
         rule="on for a static student with a teacher",
     )
-    unlabelled: str | None = _field(None, TEXT, "A file of more texts, for the teachers to label", is_path=True)
+    unlabelled: str | None = _field(
+        None, TEXT, "A file of more texts, for the teachers to label, or for a run with few rows", is_path=True
+    )
     augment: int = _field(0, whole_number(0, 1000), "Augmented copies of each row, for the teachers to label")
 
 # %% ../../nbs/api/config/parameters.ipynb #f74b5138
@@ -246,6 +256,19 @@ class TrainingParameters(DistillationParameters, LoraParameters):
         _COUNT,
         "Move training rows to the validation set, until it has about this many",
         see="shrink.md#no-lucky-winners",
+    )
+    folds: int | None = _field(
+        None,
+        whole_number(0, 100),
+        "Choose between fine-tuning and the frozen model by cross-validation in this many folds; 0 for none",
+        rule="3 below 1,000 training rows, unless a parameter says how to fine-tune or prune",
+        see="few.md",
+    )
+    train_on_validation: bool | None = _field(
+        None,
+        SWITCH,
+        "With folds: train on the validation rows too",
+        rule="on if they are fewer than 200, and not with shots or limit",
     )
     shots: int | None = _field(
         None, _COUNT, "Train on this many rows of each class, sampled by the seed; a smaller class is taken whole"
@@ -592,6 +615,8 @@ def without_folders(values: dict[str, Any]) -> dict[str, Any]:
         return PureWindowsPath(value).name if isinstance(value, str) else value  # It splits at both kinds of slash.
 
     paths = {name for name, parameter in PARAMETERS.items() if parameter.is_path}
+    if not isinstance(values.get("labels"), str):  # Names, such as Sci/Tech.
+        paths.discard("labels")
     return {name: last_part(value) if name in paths else value for name, value in values.items()}
 
 # %% ../../nbs/api/config/parameters.ipynb #000519d6

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
-from ..config.errors import InputError, listing
+from ..config.errors import InputError, listing, suggestion
 from .columns import Columns, Schema, choose_columns, other_choices
 from .formats.decoding import check_characters
 from .formats.table import Caveat, Table
@@ -119,12 +119,14 @@ def _place(tables: list[Table], column: str, cell: str) -> str:
     return tables[0].source
 
 
-def _class_ids(
-    cells: Iterable[str], names: list[str], codes: tuple[str, ...], exact: bool, place: Callable[[str], str]
-) -> dict[str, Any]:
-    ids = label_ids(cells, names, exact)
-    ids |= label_ids([cell for cell, index in ids.items() if index is None], codes)
+def _class_ids(cells: Iterable[str], names: list[str], raw: RawTask, place: Callable[[str], str]) -> dict[str, Any]:
+    ids = label_ids(cells, names, raw.asked.exact_labels)
+    ids |= label_ids([cell for cell, index in ids.items() if index is None], raw.schema.codes)
     for cell, index in ids.items():
+        if index is None and raw.asked.labels:
+            raise InputError(
+                f"{place(cell)}: {cell[:60]!r} is not in labels. Add it there, or fix it. {suggestion(cell, names)}"
+            )
         if index is None:
             raise InputError(
                 f"{place(cell)}: the label {cell[:60]!r} is not among the training labels ({listing(names)}). "
@@ -201,12 +203,10 @@ def _number_labels(
     cells = {split: dict.fromkeys(rows["label"]) for split, rows in splits.items() if "label" in rows}
     for split, different in cells.items():
         place = partial(_place, tables[split], label)
-        values = (
-            _class_ids(different, names, raw.schema.codes, exact, place) if names else parse_scores(different, place)
-        )
+        values = _class_ids(different, names, raw, place) if names else parse_scores(different, place)
         splits[split]["label"] = [values[cell] for cell in splits[split]["label"]]
     sizes = Counter(splits[trained]["label"])
-    if len(sizes) < 2 and (trained == "train" or not declared):
+    if len(sizes) < 2 and not raw.asked.labels and (trained == "train" or not declared):
         raise InputError(
             f"{first.source} has only one class: every {label!r} is {next(iter(counts))!r}. "
             "Add rows with another label, or name another column with label=...."
@@ -214,12 +214,12 @@ def _number_labels(
     if names and not (exact or declared):
         notes += [*merged_spellings(chain(*cells.values())), *_repeated_texts(splits[trained])]
     rare = [names[index] for index, count in sizes.items() if names and count == 1]
-    if rare:
+    if rare and not raw.asked.labels:
         notes.append(f"Only one row has each of the labels {listing(rare, 8)}; check them for typing errors.")
     return kind or "classification", names
 
 
-def assemble(raw: RawTask, kind: str | None = None) -> Task:
+def assemble(raw: RawTask, kind: str | None = None, split_lone_table: bool = True) -> Task:
     "The labels are of the `kind` that is given, or else of the one that they look like."
     tables = {split: raw.tables[split] for split in sorted(raw.tables, key=lambda split: (split != "train", split))}
     first = next(iter(tables.values()))[0]
@@ -238,7 +238,7 @@ def assemble(raw: RawTask, kind: str | None = None) -> Task:
     notes += [_describe(first, columns, objective, names), *other_choices(first, raw.schema.columns, columns)]
     built = {split: _as_split(rows, names) for split, rows in splits.items()}
     lost = {split: sum(len(table) + table.left_out for table in tables[split]) - len(built[split]) for split in built}
-    kept_apart = list(built) == ["train"]
+    kept_apart = split_lone_table and list(built) == ["train"]
     if kept_apart:
         parts = split_three_ways(built["train"], "text", first.source, notes)
         positions = {split: positions["train"][selected_rows(rows)] for split, rows in parts.items()}
@@ -246,8 +246,10 @@ def assemble(raw: RawTask, kind: str | None = None) -> Task:
             split: _as_split({role: column(rows, role) for role in rows.features}, names)
             for split, rows in parts.items()
         }
-    if names:
-        notes += _absent_classes(built, names)
+    if names:  # With `labels`, a class needs no training row.
+        notes += _absent_classes(
+            {name: rows for name, rows in built.items() if name != "train" or not raw.asked.labels}, names
+        )
     used = {role: name for role, name in vars(columns).items() if name is not None}
     dropped = {split: count for split, count in lost.items() if count}
     task = Task(raw.name, objective, built, names, raw.source, used, reports=raw.reports, kept_apart=kept_apart)

@@ -80,7 +80,8 @@ class RawTask:
         if isinstance(part, Path) and part.is_dir():
             return read_class_folders(part, self.asked.encoding)
         if isinstance(part, Path):
-            return read_table(self.file(part), self.schema.columns)
+            is_plain_lines = bool(self.asked.labels) and not self.asked.label and ending(part) == ".txt"
+            return read_table(self.file(part), self.schema.columns, labelled=not is_plain_lines)
         source = f"{self.source} ({split})" if len(self.parts) > 1 else self.source
         return from_annotation_tool(memory_table(source, part), self.schema.columns)
 

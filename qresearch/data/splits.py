@@ -8,6 +8,7 @@ __all__ = ['same_text', 'same_sentence', 'with_duplicates', 'hold_out', 'strata_
 
 # %% ../../nbs/api/data/splits.ipynb #e8ffec4e
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -193,7 +194,9 @@ def sample_shots(split: Dataset, shots: int, seed: int) -> Dataset:
     return split.select(np.sort(shuffled.groupby(shuffled).head(shots).index))
 
 
-def assign_splits(task: Task, limit: int | None = None, seed: int = 0, shots: int | None = None) -> Splits:
+def assign_splits(
+    task: Task, limit: int | None = None, seed: int = 0, shots: int | None = None, needs_validation: bool = True
+) -> Splits:
     splits = task.worked_on or task.splits
     labelled, reported = task.labelled, task.reported
     if not reported or (task.reports and reported[0] != task.reports[0]):
@@ -219,8 +222,9 @@ def assign_splits(task: Task, limit: int | None = None, seed: int = 0, shots: in
     elif train is not None:
         too_few = f"{task.source} has too few different training texts to set some aside for validation. Add rows."
         duplicates = None if leaks.groups is None else leaks.groups[~leaks.left_out["train"]]
-        train, validation = set_aside(train, task.grouping, 0.1, too_few, duplicates)
-        selected_on = "10% of train"
+        with nullcontext() if needs_validation else suppress(InputError):  # One row of each class has none to spare.
+            train, validation = set_aside(train, task.grouping, 0.1, too_few, duplicates)
+            selected_on = "10% of train"
     if shots and train is not None:
         train = sample_shots(train, shots, seed)
     to_predict = [name for name in splits if name not in task.labelled or name in task.submission.get("files", ())]

@@ -145,6 +145,10 @@ class Task:
     split_by: dict[str, str | None] = field(default_factory=dict)  # The parameters that chose its splits.
     kept_apart: bool = False
     positions: dict[str, np.ndarray] = field(default_factory=dict, compare=False)  # Of each row in its file, from 0.
+    descriptions: dict[str, str] = field(default_factory=dict)  # Of each class that `labels=` gave; may be blank.
+    pool: tuple[str, ...] = ()  # Its training texts that have no label.
+    model_labelled: tuple[str, ...] = ()  # The splits whose labels a model gave.
+    original: "Task | None" = None  # This task as it was read, before a model labelled any of it.
 
     def is_labelled(self, split: Dataset) -> bool:
         return "label" in split.column_names or not any(
@@ -174,13 +178,16 @@ class Task:
 
     @property
     def paired(self) -> bool:
-        return "text_pair" in next(iter(self.splits.values())).column_names
+        return any("text_pair" in split.column_names for split in self.splits.values())
 
     @cached_property
     def fingerprint(self) -> str:
         "Changes with any text or label, and not with the file's format or place."
+        if self.original:
+            return self.original.fingerprint
         parts = self.splits | ({"corpus": self.corpus} if self.corpus else {})
-        return digest({name: split._fingerprint for name, split in parts.items()} | self.graph)
+        given = {"classes": self.descriptions, "pool": digest(self.pool)} if self.descriptions else {}
+        return digest({name: split._fingerprint for name, split in parts.items()} | self.graph | given)
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -188,12 +195,12 @@ class Task:
         return self.origin or {"task": f"{self.name}-{self.fingerprint}"}
 
     def __repr__(self) -> str:
-        sizes = ", ".join(f"{name} {len(split):,}" for name, split in self.splits.items())
+        sizes = ", ".join(f"{name} {len(split):,}" for name, split in self.splits.items()) or "no labelled rows"
         return "\n".join([f"Task {self.name}: {self.objective} from {self.source} ({sizes})", *self.notes])
 
     def _repr_html_(self) -> str:
         "With the first few rows."
-        rows = pd.DataFrame(next(iter(self.splits.values()))[:5])
+        rows = pd.DataFrame(next(iter(self.splits.values()))[:5] if self.splits else {"text": self.pool[:5]})
         if self.labels and "label" in rows and rows.label.dtype.kind == "i":
             rows["label"] = [self.labels[index] for index in rows.label]
         lines = "".join(f"<p>{escape(line)}</p>" for line in repr(self).splitlines())

@@ -96,6 +96,7 @@ class Supervised(Objective):
 
     report: ClassVar[ReportPart] = SupervisedReport()
     follows_language = True
+    learns_from_names: ClassVar[bool] = False  # Each row is of one class, whose name says something of its rows.
 
     def window_length(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> int:
         "A model that was trained on short texts finds a sentence far better in windows as short as those."

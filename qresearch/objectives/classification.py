@@ -6,9 +6,10 @@
 __all__ = ['ClassificationReport', 'Classification']
 
 # %% ../../nbs/api/objectives/classification.ipynb #6b40cd49
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -82,6 +83,8 @@ class ClassificationReport(SupervisedReport):
     chance_name = "the commonest label"
 
     def evidence(self, result: RunResult, predictions: Predictions) -> Evidence:
+        if result.data.test_is_model_labelled:  # Nothing is known to be a mistake.
+            return []
         temperature = result.temperature if result.main == next(iter(result.variants)) else None
         return [
             *_confusion(result.data.labels, predictions, result.main),
@@ -90,11 +93,15 @@ class ClassificationReport(SupervisedReport):
         ]
 
 # %% ../../nbs/api/objectives/classification.ipynb #cd6204b8
+_AGREEMENT = ("agreement", "loss")
+
+
 class Classification(Supervised):
     metrics = ("accuracy", "f1", "macro_f1", "mcc", "loss")
     parameters = {name: PARAMETERS[name] for name in ("shots", "class_weights")}
 
     window_pooling = "best"
+    learns_from_names = True
     report = ClassificationReport()
 
     @classmethod
@@ -103,6 +110,22 @@ class Classification(Supervised):
 
     def prepare(self, task: Task, source: Source, tokenizer: PreTrainedTokenizerBase) -> None:
         self._named_weights()
+        self.metrics = self.metrics_for(task)  # type: ignore[misc, assignment]
+
+    @classmethod
+    def metrics_for(cls, task: Task) -> tuple[str, ...]:
+        "Against a model's labels there is no accuracy, only agreement."
+        return _AGREEMENT if "test" in task.model_labelled else cls.metrics
+
+    def on_task(self, task: Task) -> Self:
+        ready = copy.copy(self)
+        ready.metrics = self.metrics_for(task)  # type: ignore[misc, assignment]
+        return ready
+
+    def _scores(self, predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        if self.metrics == _AGREEMENT:
+            return {"agreement": float(np.mean(predicted == targets))}
+        return classification_scores(predicted, targets, len(self.labels))
 
     def _named_weights(self) -> np.ndarray:
         asked = self.about.get("class_weights")
@@ -169,7 +192,7 @@ class Classification(Supervised):
 
     def score(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         loss = -log_softmax(outputs, axis=1)[np.arange(len(targets)), targets].mean()
-        return classification_scores(outputs.argmax(1), targets, len(self.labels)) | {"loss": float(loss)}
+        return self._scores(outputs.argmax(1), targets) | {"loss": float(loss)}
 
     def scorer(self, outputs: np.ndarray, targets: np.ndarray) -> Callable[[np.ndarray], dict[str, float]]:
         "Our own scores need only each row's prediction and loss, so their time does not grow with the classes."
@@ -179,13 +202,13 @@ class Classification(Supervised):
         losses = -log_softmax(outputs, axis=1)[np.arange(len(targets)), targets]
 
         def score(rows: np.ndarray) -> dict[str, float]:
-            scores = classification_scores(predicted[rows], targets[rows], len(self.labels))
+            scores = self._scores(predicted[rows], targets[rows])
             return scores | {"loss": float(losses[rows].mean())}
 
         return score
 
     def chance(self, targets: np.ndarray) -> dict[str, float]:
-        return classification_scores(np.full_like(targets, np.bincount(targets).argmax()), targets, len(self.labels))
+        return self._scores(np.full_like(targets, np.bincount(targets).argmax()), targets)
 
     def changes(self, before: np.ndarray, after: np.ndarray, targets: np.ndarray) -> np.ndarray:
         moved = np.abs(softmax(before, axis=1) - softmax(after, axis=1)).sum(1)

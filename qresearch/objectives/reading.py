@@ -24,6 +24,7 @@ from ..data.catalog import TASKS, NamedTask, task_name
 from ..data.columns import has_label_column
 from ..data.formats.schemes import has_positions
 from ..data.formats.table import Caveat, Table
+from ..data.given_classes import read_with_classes
 from ..data.multilabel import SeveralLabels
 from ..data.raw import RawTask
 from ..data.sources import find_in_memory, find_named, find_own
@@ -55,6 +56,8 @@ def _are_tag_sequences(classes: list[str]) -> bool:
 
 def read_task(raw: RawTask) -> Task:
     "A table that can be read as texts with a label each is read so, with a note if it could be more."
+    if raw.asked.labels is not None:
+        return read_with_classes(raw)
     name = raw.schema.objective
     if name:
         return assemble(raw, name) if name in LABEL_KINDS else _objectives()[name].read(raw)
@@ -111,6 +114,8 @@ def task_for(config: DataParameters, rows: Any = None, lone_split: str = "train"
         for key in ("split_by", "split_by_time"):
             if getattr(asked, key) and getattr(asked, key) != rows.split_by.get(key):
                 raise InputError(f"This Task has been split already. Give {key} to qr.load_task.")
+        if asked.labels and not rows.descriptions:
+            raise InputError("This Task has its classes already. Give labels to qr.load_task.")
         return rows
     name = task_name(asked.task) if rows is None else None
     if rows is not None:
@@ -147,11 +152,12 @@ def load_task(
     unannotated: str | None = None,
     split_by: str | None = None,
     split_by_time: str | None = None,
+    labels: Any = None,
 ) -> Task:
     "A named task, a file, a folder of splits, a Hub dataset's id, a DataFrame or a `datasets` object."
     values: Result = {"data": data, "text": text, "text_pair": text_pair, "label": label, "objective": objective}
     values |= {"encoding": encoding, "sheet": sheet, "exact_labels": exact_labels, "missing_label": missing_label}
-    values |= {"unannotated": unannotated, "split_by": split_by, "split_by_time": split_by_time}
+    values |= {"unannotated": unannotated, "split_by": split_by, "split_by_time": split_by_time, "labels": labels}
     return task_for(DataParameters(task=task, **values)) if is_named(task) else task_for(DataParameters(**values), task)
 
 # %% ../../nbs/api/objectives/reading.ipynb #6c7628b7

@@ -91,6 +91,12 @@ def _opening(result: RunResult) -> str:
         assert best.difference
         theirs = points(best.metrics[metric.name], metric=metric)
         return f"{score}, against {theirs} for {name}, {rival}: {effect(-best.difference, metric)}"
+    if data.test_is_model_labelled:
+        share = points(reference.metrics[metric.name], metric=metric)
+        return (
+            f"Accuracy is unknown, since no test row has a real label. On {data.test_rows:,} texts that a frozen "
+            f"embedder labelled, the {result.reference} model agrees with it on {share}%"
+        )
     if result.before:
         earlier = points(result.before.metrics[metric.name], metric=metric)
         return f"{score}, against {earlier} for {result.before.name}: {effect(result.before.gain, metric)}"
@@ -102,6 +108,19 @@ def _opening(result: RunResult) -> str:
     return f"{score}, not clearly above the {chance}"
 
 
+_SMALL_TEST_SET = 1000
+
+
+def _cross_validated(result: RunResult) -> str:
+    "A sentence, to set beside the score on a small test set."
+    record, data = result.training.cross_validation, result.data
+    if not record or data.test_rows >= _SMALL_TEST_SET or data.test_is_model_labelled:
+        return ""
+    chosen, metric = record.candidates[0], result.metric_named(result.config["select_by"])
+    score, interval = points(chosen.score.value, metric=metric), span(chosen.score.interval or (), metric=metric)
+    return f" Cross-validation on {chosen.rows:,} training rows gives {score} {metric_name(metric.name)} ({interval})."
+
+
 def verdict(result: RunResult) -> str:
     reference = result.measured[result.reference]
     clauses = [_opening(result)]
@@ -111,7 +130,8 @@ def verdict(result: RunResult) -> str:
                 f"{name} has {variant.size / reference.size:.0%} of its size, {times(variant.speedup)} its speed "
                 f"and {effect(variant.difference, result.main_metric)}"
             )
-    text = "; ".join(clauses) + "." + against_original(result.model, result.variants) + _better_reference(result)
+    text = "; ".join(clauses) + "." + _cross_validated(result)
+    text += against_original(result.model, result.variants) + _better_reference(result)
     coverage = result.main_variant.abstention
     return f"{text} {coverage_sentence(result.main, coverage, result.config['min_precision'])}" if coverage else text
 
@@ -137,7 +157,7 @@ def variants_table(result: RunResult) -> Html:
     rows += [scores(name, model, model.difference) for name, model in result.references.items()]
     if result.before:
         rows.append(scores(result.before.name, result.before, -result.before.gain))
-    elif not result.references and result.chance is not None:
+    elif not result.references and result.chance is not None and not result.data.test_is_model_labelled:
         rows.append([report_of(result).chance_name, points(result.chance, metric=metric)])
     costs = ["MB", "size", "rows/s", "speed", "latency (ms)", "sparsity: blocks / all"]
     return table(["variant", score_header(metric), f"against {result.reference}", *costs], rows)

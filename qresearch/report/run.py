@@ -22,7 +22,7 @@ from qresearch.report.compression import (
     zeros_figure,
 )
 from .evidence import balance, lengths, show_evidence
-from .learning import learning_curves, starting_score, why_this_model
+from .learning import how_it_was_chosen, learning_curves, starting_score, why_this_model
 from .page import Html, Report, bullets, how_to_repeat, join, note, section, table, tag
 from .style import change_cell, kilobytes, megabytes, score_cell, score_header, side_by_side
 from ..results.run import RunResult, split_name
@@ -69,7 +69,7 @@ def _learning(result: RunResult) -> Html:
     choice = why_this_model(result.choice, metric) if result.choice else Html()
     same_loss = report_of(result).trains_on_its_loss
     curves = learning_curves(training, result.config, same_loss, data.validation_rows, data.selected_on, metric)
-    return join([choice, starting_score(training, metric), curves])
+    return join([choice, how_it_was_chosen(training, metric), starting_score(training, metric), curves])
 
 
 def _changed_predictions(result: RunResult) -> Evidence:

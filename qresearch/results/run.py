@@ -89,6 +89,11 @@ class DataSummary(DataSizes):
     splits: dict[str, SplitSummary]
     overlap: list[Overlap]
     facts: dict[str, Any]
+    model_labelled: list[str] = []  # The splits whose labels a model gave.
+
+    @property
+    def test_is_model_labelled(self) -> bool:
+        return "test" in self.model_labelled
 
 # %% ../../nbs/api/results/run.ipynb #61011138
 class StartingModel(Record):

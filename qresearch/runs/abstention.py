@@ -21,7 +21,7 @@ from ..config.checksums import replace_sealed_json
 from ..config.errors import InputError
 from ..config.files import DESCRIPTION, read_json, shown
 from ..data.splits import sample_rows
-from ..data.task import inputs_of
+from ..data.task import inputs_of, labels_of
 from ..objectives.base import Objective
 from ..objectives.coverage import Thresholds, fewest_answers, precision_bound, precision_interval
 from ..objectives.metrics import interval, resampled
@@ -29,9 +29,10 @@ from ..objectives.parts.answers import Predictions
 from ..results.scores import Estimate
 from ..results.variants import Coverage
 from .evaluation import answer_rows
+from .folding import is_calibrated_out_of_fold
 from .seen import row_keys, trained_before
 from .spec import DataSpec, RunSpec
-from .variants import TRAINED
+from .variants import TRAINED, HeldOut
 from qresearch.serving.abstention import (
     Abstention,
     logit_leads,
@@ -59,7 +60,9 @@ def _held_out(spec: RunSpec) -> Dataset:
     return rows if is_new.all() else rows.select(np.flatnonzero(is_new))
 
 
-def _check_rows(precision: float, rows: int, described: str) -> None:
+def _check_rows(
+    precision: float, rows: int, described: str, remedy: str = "Label more rows, raise validation_rows"
+) -> None:
     needed = math.ceil(fewest_answers(precision) / (1 - UNFAMILIAR_SHARE))
     if rows >= needed:
         return
@@ -68,7 +71,7 @@ def _check_rows(precision: float, rows: int, described: str) -> None:
         f"min_precision is {precision}, but {rows:,} {described} can support at most "
         f"{_rounded_down(float(precision_bound(familiar, familiar)))}, even if every answer is right. It takes at "
         f"least {needed - rows:,} more, and about {_ROOM_FOR_MISTAKES * needed - rows:,} more if a few are wrong. "
-        "Label more rows, raise validation_rows, or lower min_precision."
+        f"{remedy}, or lower min_precision."
     )
 
 
@@ -78,8 +81,11 @@ def check_min_precision(spec: RunSpec) -> None:
         return
     if objective not in SERVING or SERVING[objective].model is not Classifier:
         raise InputError(f"min_precision is for classification, not {objective}. Leave it out.")
-    if splits.train is None or splits.validation is None:
-        raise InputError("min_precision needs training rows, and a validation set for its threshold. Add them.")
+    if splits.train and is_calibrated_out_of_fold(spec.train, spec.data):
+        _check_rows(precision, len(splits.train), "labelled rows", remedy="Label more rows")
+        return
+    if splits.train is None or splits.validation is None or spec.data.labelled_validation is None:
+        raise InputError("min_precision needs training rows, and rows with real labels for its threshold. Add them.")
     rows = len(_held_out(spec))
     is_all = rows == len(splits.validation)
     _check_rows(precision, rows, "validation rows" if is_all else "validation rows that the model was not trained on")
@@ -157,8 +163,8 @@ class Abstained:
 
 
 class Abstainer:
-    def __init__(self, spec: RunSpec) -> None:
-        self.spec, self.splits = spec, spec.data.splits
+    def __init__(self, spec: RunSpec, held_out: HeldOut | None = None) -> None:
+        self.spec, self.splits, self.held_out = spec, spec.data.splits, held_out
         self._fitted: dict[str, Fitted] = {}
         self._reference: np.ndarray | None = None  # 1 for each test row that the reference answers.
 
@@ -166,7 +172,21 @@ class Abstainer:
     def _levels(self) -> np.ndarray:
         return ngram_levels(_familiar_inputs(self.spec.data))
 
+    @cached_property
+    def _out_of_fold(self) -> Fitted:
+        "For a run that cross-validates: one rule for all its variants. A row's wording too is judged without its fold."
+        data, rows, precision = self.spec.data, self.splits.train, self.spec.measure.min_precision
+        assert self.held_out and rows is not None and precision
+        folds, wording = self.held_out.folds, np.zeros(len(rows))
+        for fold in np.unique(folds):
+            others = replace(self.splits, train=rows.select(np.flatnonzero(folds != fold)))
+            levels = ngram_levels(_familiar_inputs(replace(data, splits=others)))
+            wording[folds == fold] = mean_levels(inputs_of(rows.select(np.flatnonzero(folds == fold))), levels)
+        return fit_rule(precision, self._levels, wording, self.held_out.outputs, labels_of(rows))
+
     def _fit(self, predictor: Predictor, objective: Objective, outputs: np.ndarray, truths: np.ndarray) -> Fitted:
+        if self.held_out:
+            return self._out_of_fold
         rows, precision = _held_out(self.spec), self.spec.measure.min_precision
         assert precision
         if rows is not self.splits.test:  # With `selection_only` it is, and the outputs are at hand.

@@ -40,6 +40,7 @@ _TEACHING = ("teacher", "teacher_variant", "teacher_weights", "distill_hidden", 
 
 def _trial_spec(request: Request) -> RunSpec:
     plain = request.without(*PRUNING, *QUANTIZING, *MEASURING, *_TEACHING, "evaluations", "out")
+    plain = plain.changed(folds=0, train_on_validation=False)
     spec = resolve(replace(plain, trainings=None, earlier_run=None))
     config, splits = spec.config, spec.data.splits
     steps = min(TRIAL_STEPS, step_counts(config, len(splits.train or ()))[1])

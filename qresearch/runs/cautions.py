@@ -53,7 +53,7 @@ def unknown_tokens(source: Source, tokenizer: PreTrainedTokenizerBase, rows: Dat
 
 def short_classes(config: TrainingParameters, task: Task) -> list[str]:
     "The classes that have fewer training rows than `shots`."
-    train = assign_splits(task).train if config.shots else None  # Before any limit.
+    train = assign_splits(task, needs_validation=False).train if config.shots else None  # Before any limit.
     if train is None:
         return []
     counts = np.bincount(labels_of(train), minlength=len(task.labels))

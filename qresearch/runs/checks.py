@@ -79,13 +79,13 @@ def _check_distillation(config: Config) -> None:
         raise InputError(
             f"teacher_weights has {len(config.teacher_weights)} values. Give one for each of the teachers."
         )
-    if (config.unlabelled or config.augment) and not config.teacher:
-        raise InputError("unlabelled and augment need a teacher to label their rows. Name one, or leave them out.")
     if config.teacher_embeddings and not can_project(config):
         raise InputError(
             "teacher_embeddings is for a static student with a teacher, and without prune_embeddings or "
             "embedding_bits. Leave it out."
         )
+    if config.augment and not config.teacher:
+        raise InputError("augment needs a teacher to label its rows. Name one, or leave it out.")
     if config.distill_hidden and not config.teacher:
         raise InputError("distill_hidden needs a teacher. Name one, or leave it out.")
 
@@ -226,6 +226,10 @@ def check_splits(config: Config, data: DataSpec, source: Source) -> None:
     task = data.task
     if not config.trains:
         require_head(source, task.labels, "method='none'", OBJECTIVES[task.objective].problem_type)
+    if data.splits.train is not None and data.splits.validation is None and not config.folds:
+        raise InputError(
+            f"{task.source} has too few different training texts to set some aside for validation. Add rows."
+        )
     if data.splits.train is not None:
         return
     lead = f"{task.source} has no train split to"

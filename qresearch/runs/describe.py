@@ -45,7 +45,7 @@ def describe_data(spec: RunSpec) -> DataSummary:
     data, task, config = spec.data, spec.data.task, spec.train
     splits = {name: _describe_split(spec.model, rows) for name, rows in data.splits.labelled().items()}
     notes = list(task.notes)
-    if data.unlabelled:
+    if data.unlabelled and config.teacher:
         notes.append(
             f"The teacher labelled {len(data.unlabelled):,} more rows; {data.unlabelled_left_out:,} of that file's "
             "were left out, being empty or among the validation and test rows."
@@ -63,6 +63,7 @@ def describe_data(spec: RunSpec) -> DataSummary:
         labels=task.labels,
         columns=task.columns,
         subset=task.subset,
+        model_labelled=list(task.model_labelled),
         limited=any(split.rows == config.limit for split in splits.values()),
         dropped=task.dropped,
         notes=notes,
@@ -99,15 +100,24 @@ def _of_the_rows(spec: RunSpec, data: DataSummary, left_out_of_training: dict[st
     for role, counts in (("training", left_out_of_training), ("test", data.splits[data.reported_on].left_out)):
         for why, count in counts.items():
             notes.append(f"{count:,} of the {role} rows {why}, and {'was' if count == 1 else 'were'} left out.")
+    if data.test_is_model_labelled:
+        notes.append(
+            "No test row has a real label, so accuracy and calibration are unknown. To measure them, label 100 or more "
+            "random texts, then run `qresearch evaluate RUN --task FILE`, or train again with them in the task."
+        )
+    if spec.train.train_on_validation:
+        notes.append("It was chosen by cross-validation, and then trained on the validation rows too.")
     if data.subset:
         notes.append("The data files are a subset, so the score is not comparable with published ones.")
     if spec.measure.selection_only:
         notes.append("These scores are from the validation set, which flatters whatever was chosen on it.")
-    if spec.train.shots:
+    if spec.train.shots and not spec.train.folds:
         notes.append(
             f"It was trained on at most {spec.train.shots} rows of each class; {data.validation_rows:,} more "
             "labelled rows served for validation."
         )
+    elif spec.train.shots:
+        notes.append(f"It was trained on at most {spec.train.shots} rows of each class.")
     if data.limited:
         notes.append(f"This run was limited to {spec.train.limit} rows of each split.")
     if data.dropped:

@@ -145,6 +145,8 @@ class Experiment:
             objective.metric(spec.train.select_by or spec.data.metric),
         )
         done = f"Trained for {steps:,} steps" if steps else "Not trained, since method is 'none'"
+        if variants.training.frozen:
+            done = f"Fitted {variants.training.frozen}"
         summary = f"{done}, and saved as {' and '.join(names)}."
         return self._step(summary, variants, names, variants.training.to_dict(), curves)
 

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..backends.base import LOOSE, TIGHT, check_agreement
@@ -19,6 +20,7 @@ from ..config.files import atomic_write, shown, write_json, write_text
 from ..config.messages import say
 from ..config.migrate import FORMAT
 from ..config.parameters import Config
+from ..data.given_classes import rows_as_given
 from ..data.task import inputs_of
 from ..models.hardware import environment
 from ..models.source import Source
@@ -90,10 +92,13 @@ def _repeatable_config(spec: RunSpec) -> Config:
         return spec.config
     with atomic_write(folder) as draft:
         draft.mkdir()
-        for name, split in task.splits.items():
-            pq.write_table(split.with_format("arrow")[:], draft / f"{name}.parquet")
+        tables = {name: split.with_format("arrow")[:] for name, split in task.splits.items()}
+        if task.descriptions:
+            tables = {name: pa.table(columns) for name, columns in rows_as_given(task).items()}
+        for name, table in tables.items():
+            pq.write_table(table, draft / f"{name}.parquet")
     places = replace(spec.config, task=str(folder), out=str(spec.folder), objective=task.objective)
-    return replace(places, text=None, text_pair=None, label=None)
+    return replace(places, text=None, text_pair=None, label=None, labels=task.descriptions or None)
 
 
 def _choice(choice: Choice) -> ModelChoice:
@@ -102,7 +107,8 @@ def _choice(choice: Choice) -> ModelChoice:
 
 def _result(spec: RunSpec, variants: Variants, predictions: Path) -> RunResult:
     model, splits, metric = spec.model, spec.data.splits, spec.data.metric
-    config, measurer, baseline = _repeatable_config(spec), Measurer(spec, predictions), None
+    config, baseline = _repeatable_config(spec), None
+    measurer = Measurer(spec, predictions, variants.held_out)
     if variants.baseline:
         say(f"Measuring the baseline, {variants.baseline.location}")
         baseline = measurer.measure("baseline", _open(spec, variants.baseline))
@@ -123,7 +129,7 @@ def _result(spec: RunSpec, variants: Variants, predictions: Path) -> RunResult:
         losses=[name for name in measured[first].metrics if not model.objective.metric(name).higher_is_better],
         code=spec.identity().code | spec.metric_digests(),
         before=measurer.before(),
-        references=references(spec, measurer.reference[splits.reported_on], reference_source),
+        references=references(spec, measurer.reference[splits.reported_on], reference_source, variants.training),
         temperature=variants.temperature,
         notes=caveats(spec, data, variants, {name: each.device for name, each in measured.items()}),
         data=data,

@@ -20,6 +20,7 @@ from ..backends.predictor import Predictor
 from ..config.errors import InputError
 from ..config.messages import say
 from ..config.parameters import DEFAULT_MODEL
+from ..data.folds import fold_numbers
 from ..data.splits import sample_rows
 from ..data.task import labels_of, texts_of
 from ..data.unlabelled import is_unspaced
@@ -32,7 +33,9 @@ from ..objectives.base import Supervised
 from ..objectives.parts.comparisons import Trial
 from ..objectives.table import OBJECTIVES
 from ..results.run import CheapReference
+from ..results.training import Training
 from .evaluation import Evaluation
+from .few_rows import choose, frozen_start
 from .spec import RunSpec
 from .start import float_source
 from .train import head_rows, rows_trained_on
@@ -92,10 +95,56 @@ def _frozen(spec: RunSpec, objective: Supervised) -> Reference:
     return {"outputs": head(scored), "held": head(held), "rows": np.array([len(features)])}
 
 
+def _tfidf_in_folds(objective: Supervised, train: Dataset, folds: np.ndarray, test: Dataset) -> Reference:
+    "Its `held` outputs are for the training rows."
+    features, scored = tfidf_features(texts_of(train), texts_of(test))
+    labels = labels_of(train)
+    head = objective.sparse_head(features, labels)
+    held = head(features)
+    for fold in np.unique(folds):
+        is_held = folds == fold
+        held[is_held] = objective.sparse_head(features[~is_held], labels[~is_held])(features[is_held])
+    temperature = objective.temperature(held, labels)
+    return {"outputs": head(scored) / temperature, "held": held / temperature, "rows": np.array([len(train)])}
+
+
+def _frozen_in_folds(spec: RunSpec, objective: Supervised) -> Reference:
+    "The frozen candidate, which lost to fine-tuning."
+    chosen = choose(spec, fine_tune=None)
+    assert chosen.held_out and spec.data.splits.train
+    start, _ = frozen_start(spec, chosen.head)
+    outputs = objective.outputs(spec.model.network(start.model), spec.model.examples(spec.data.splits.test))
+    held = chosen.held_out.outputs
+    temperature = objective.temperature(held, labels_of(spec.data.splits.train))
+    return {"outputs": outputs / temperature, "held": held / temperature, "rows": np.array([len(held)])}
+
+
+def _for_few_rows(spec: RunSpec, objective: Supervised, ours: Evaluation, training: Training) -> Makers:
+    "Like the run's own model, they are fitted to all the training rows, and calibrated out of fold."
+    task, train, test = spec.data.task, spec.data.splits.train, spec.data.splits.test
+    assert train is not None
+    folds = fold_numbers(train, spec.train.folds or 0, task.grouping)
+    makers: Makers = {
+        "majority": partial(_majority, objective, train, train, test),
+        "tfidf": partial(_tfidf_in_folds, objective, train, folds, test),
+        "frozen": partial(_frozen_in_folds, spec, objective),
+    }
+    if training.frozen:  # It is the run's own model.
+        makers["frozen"] = lambda: {"outputs": ours.outputs, "rows": np.array([len(train)])}
+    return makers
+
+
+def _validation_rows(spec: RunSpec) -> Dataset:
+    "Those that a reference's `held` outputs are for."
+    if spec.train.folds:
+        return spec.data.splits.train
+    return sample_rows(spec.data.splits.validation, _VALIDATION_ROWS, seed=0)
+
+
 def _for_labels(spec: RunSpec, objective: Supervised) -> Makers:
     config, model, train, test = spec.train, spec.model, spec.data.splits.train, spec.data.splits.test
     assert train is not None
-    validation = sample_rows(spec.data.splits.validation, _VALIDATION_ROWS, seed=0)
+    validation = _validation_rows(spec)
     read = sample_rows(train, max(rows_trained_on(spec.data, config), 5000) if config.trains else 100_000, config.seed)
     name = spec.data.task.objective
     key = [read._fingerprint, validation._fingerprint, test._fingerprint, config.class_weights, name]
@@ -133,12 +182,14 @@ def _of_the_objective(spec: RunSpec, ours: Evaluation, source: Source) -> Makers
     return {name: partial(reference, make) for name, make in model.objective.references(trial).items()}
 
 
-def references(spec: RunSpec, ours: Evaluation, source: Source) -> dict[str, CheapReference]:
+def references(spec: RunSpec, ours: Evaluation, source: Source, training: Training) -> dict[str, CheapReference]:
     "Each one's scores, and their `difference` from `ours`, which are those of the model in `source`."
-    if spec.measure.selection_only:
+    if spec.measure.selection_only or spec.data.test_is_model_labelled:
         return {}
     objective, splits, scores = spec.model.objective, spec.data.splits, {}
-    makers = _for_labels(spec, objective) if isinstance(objective, Supervised) and splits.train else {}
+    makers: Makers = {}
+    if isinstance(objective, Supervised) and splits.train:
+        makers = _for_few_rows(spec, objective, ours, training) if spec.train.folds else _for_labels(spec, objective)
     truths = spec.model.examples(splits.test).truths
     for name, make in (makers | _of_the_objective(spec, ours, source)).items():
         say(f"Scoring the reference {name!r}")
@@ -150,8 +201,7 @@ def references(spec: RunSpec, ours: Evaluation, source: Source) -> dict[str, Che
             continue
         scorer = objective
         if "held" in reference:
-            held_labels = labels_of(sample_rows(splits.validation, _VALIDATION_ROWS, seed=0))
-            scorer = objective.tuned(reference["held"], held_labels)
+            scorer = objective.tuned(reference["held"], labels_of(_validation_rows(spec)))
         summary = Evaluation.of(scorer, reference["outputs"], truths, spec.data.metric, ours).summary()
         seconds = time.perf_counter() - began
         scores[name] = CheapReference(**dict(summary), rows=int(reference["rows"][0]), seconds=seconds)

@@ -56,6 +56,8 @@ def checked_values(task: Any, parameters: dict[str, Any]) -> dict[str, Any]:
     "The values that a call gives, after the checks that take no time."
     named = {"task": task} if is_named(task) and task is not None else {}
     values = given_values(**parameters, **named)
+    if task is None and values.get("labels") and values.get("unlabelled") and "task" not in values:
+        values["task"] = values.pop("unlabelled")  # Names and texts are a whole task.
     config = Config(**values)
     for name in config.quantize:
         if name != "auto":

@@ -32,6 +32,7 @@ from .cautions import short_classes, tokens_without_embeddings, unknown_tokens
 from .checks import check_model, check_own_code, check_parameters, check_splits, check_tokenizer
 from .choice import Choice, default_model
 from .defaults import default_length, training_defaults
+from .folding import resolve_folds, with_usable_texts, with_validation_in_train
 from .identity import identifying
 from .request import Request
 from .sparse_recipe import check_recipe, hurried_pruning, usual_pruning
@@ -65,6 +66,10 @@ def resolve(request: Request, announce: bool = False) -> RunSpec:
 
     config = replace(config, **resolve_pruning(config, config.method, skeleton, usual_pruning(config, kind)))
     check_recipe(config, kind)
+    config = resolve_folds(config, data, source, fresh_head, _given_names(request))
+    if config.train_on_validation:
+        data = with_validation_in_train(data)
+    data, unused = with_usable_texts(config, data, source)
     check_splits(config, data, source)
     decided = {name: config[name] for name in kind.parameters}
     decided["max_length"] = default_length(config, source, data, own_tokenizer, fresh_head)
@@ -101,7 +106,7 @@ def resolve(request: Request, announce: bool = False) -> RunSpec:
         baseline=baseline,
         slow=slow_model(config, data, objective),
     )
-    cautions += [*hurried_pruning(config, data, model), *request.cautions, *short_classes(config, task)]
+    cautions += [*hurried_pruning(config, data, model), *unused, *request.cautions, *short_classes(config, task)]
     spec = RunSpec(
         config=config,
         data=data,
@@ -169,10 +174,10 @@ def _stored_values(request: Request, stored: StoredRun) -> dict[str, Any]:
 
 # %% ../../nbs/api/runs/resolve.ipynb #f7d4dab7
 def _data(config: Config, task: Task) -> DataSpec:
-    splits = assign_splits(task, config.limit, config.seed, config.shots)
+    splits = assign_splits(task, config.limit, config.seed, config.shots, needs_validation=False)
     splits = with_validation_rows(task, splits, config.validation_rows)
-    data = DataSpec(task, splits)
-    if config.unlabelled:
+    data = DataSpec(task, splits, [(text,) for text in task.pool])
+    if config.unlabelled and not task.original:  # Else its texts are in the pool already.
         held_out = [rows for role, rows in splits.labelled().items() if role != "train"]
         data = DataSpec(task, splits, *read_unlabelled(config.unlabelled, task.columns, task.paired, held_out))
     if config.selection_only and splits.validation is not None:

@@ -23,6 +23,7 @@ from ..models.source import Source
 from .auto import with_best_model
 from .cautions import advice_on_memory, memory_warning
 from .measure import measure
+from .model_labels import with_model_labels
 from .prune import prune
 from .quantize import quantize
 from .record import Run, open_run
@@ -217,9 +218,11 @@ class Runner:
 
 # %% ../../nbs/api/runs/runner.ipynb #fcceee2b
 def spec_for(request: Request, announce: bool = False) -> RunSpec:
-    "`resolve`, after the trials of `model='auto'`."
+    "`resolve`, after any labelling by a model and the trials of `model='auto'`."
     join_ranks()
     with quiet():
+        if request.task.descriptions:
+            request = replace(request, task=on_rank_zero(lambda: with_model_labels(request.task, request.config)))
         return resolve(with_best_model(request), announce)
 
 

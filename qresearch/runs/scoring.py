@@ -35,6 +35,7 @@ from .abstention import Abstainer
 from .evaluation import Evaluation, answer_rows, prediction_rows, replies_of, scoring_objective
 from .spec import RunSpec
 from .start import float_source
+from .variants import HeldOut
 from ..sparsity.census import count_weights
 from ..sparsity.masks import Target, prunable
 from ..sparsity.oneshot import prune_magnitude
@@ -142,13 +143,13 @@ _LAST_BASELINE: dict[str, Timed] = {}
 class Measurer:
     "It writes the predictions to the folder `predictions`."
 
-    def __init__(self, spec: RunSpec, predictions: Path) -> None:
+    def __init__(self, spec: RunSpec, predictions: Path, held_out: HeldOut | None = None) -> None:
         self.spec, self.splits, self.predictions = spec, spec.data.splits, predictions
         # A study's candidates are chosen by their loss, so they write no replies.
         self.reply_rows = 0 if spec.measure.selection_only else spec.measure.reply_rows
         self.reference: dict[str, Evaluation] = {}  # By the split.
         self.reference_throughput = 0.0
-        self.abstainer = Abstainer(spec)
+        self.abstainer = Abstainer(spec, held_out)
 
     def measure(self, name: str, predictor: Predictor) -> Measurement:
         objective, test = scoring_objective(predictor, self.spec.data.task), self.splits.test

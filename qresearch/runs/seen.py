@@ -68,8 +68,9 @@ def write_seen(spec: RunSpec) -> None:
     if not has_keys(task):
         return
     knows_these_rows = spec.train.trains or spec.model.source.saved.get("data") == task.fingerprint
-    trained = np.union1d(trained_before(spec.model), row_keys(splits.train if knows_these_rows else None))
-    arrays = {"trained": trained, "validated": np.unique(row_keys(splits.validation))}
+    knows_labels = knows_these_rows and "train" not in task.model_labelled  # A text alone gives no answer away.
+    trained = np.union1d(trained_before(spec.model), row_keys(splits.train if knows_labels else None))
+    arrays = {"trained": trained, "validated": np.unique(row_keys(spec.data.labelled_validation))}
     if not task.origin:
         arrays |= task.training_positions
     with atomic_write(spec.folder / ROWS_FILE) as draft, draft.open("wb") as file:

@@ -53,8 +53,18 @@ from ..training.continuing import LabelChange
 class DataSpec:
     task: Task
     splits: Splits
-    unlabelled: list[Row] = field(default_factory=list)  # For the teachers to label.
+    unlabelled: list[Row] = field(default_factory=list)  # For the teachers to label, or for the frozen model.
     unlabelled_left_out: int = 0
+
+    @property
+    def labelled_validation(self) -> Dataset | None:
+        "The validation set, unless its labels are a model's."
+        origin = "dev" if self.splits.selected_on == "dev" else "train"
+        return None if origin in self.task.model_labelled else self.splits.validation
+
+    @property
+    def test_is_model_labelled(self) -> bool:
+        return "test" in self.task.model_labelled
 
     @property
     def metric(self) -> str:

@@ -7,9 +7,11 @@ __all__ = ['rows_trained_on', 'head_rows', 'training_job', 'Trained', 'recipe_st
 
 # %% ../../nbs/api/runs/train.ipynb #b93dbdf8
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import cast
 
 import torch
+from datasets import Dataset
 from torch import nn
 
 from ..backends.base import LOOSE, TIGHT, check_agreement, probe_tokens, stock_outputs
@@ -17,6 +19,7 @@ from ..config.checksums import sealed_write
 from ..config.files import DESCRIPTION, digest, read_stored
 from ..config.messages import say
 from ..config.parameters import PruningParameters, TrainingParameters
+from ..data.folds import without_a_fold
 from ..data.splits import sample_rows
 from ..models.adapters import add_lora, merged, save_adapter
 from ..models.source import BUILT_IN, Source
@@ -27,11 +30,13 @@ from ..quantization.embeddings import freeze_quantized
 from ..results.run import read_result
 from ..results.training import Student, Training, no_training
 from ..results.variants import Structure
+from .few_rows import choose, frozen_start
+from .folding import is_calibrated_out_of_fold
 from .sparse_recipe import student_parameters
 from .spec import DataSpec, ModelSpec, RunSpec
 from .start import Start, freeze_below, start_model
 from .teachers import training_rows
-from .variants import TRAINED, Variant, Variants, calibrate, probe_outputs, save_float
+from .variants import TRAINED, HeldOut, Variant, Variants, calibrate, probe_outputs, save_float
 from ..sparsity.masks import Masks, inherited_masks
 from ..sparsity.pruning import prune_model
 from ..sparsity.table import check_reachable, follows_recipe, target_of
@@ -54,7 +59,11 @@ def head_rows(data: DataSpec, model: ModelSpec, config: TrainingParameters) -> t
     "Training rows to fit a linear head on, and validation rows to choose its strength on."
     count = max(min(rows_trained_on(data, config) // 6, 20_000), 1000, 20 * len(data.task.labels))
     train = sample_rows(data.splits.train, count, config.seed)
-    return model.examples(train, training=True), model.examples(sample_rows(data.splits.validation, 1000, seed=0))
+    if data.splits.validation is None:  # A run that cross-validates has none.
+        train, validation = without_a_fold(train, data.task.grouping)
+    else:
+        validation = sample_rows(data.splits.validation, 1000, seed=0)
+    return model.examples(train, training=True), model.examples(validation)
 
 
 def training_job(
@@ -95,6 +104,7 @@ class Trained:
     record: Training  # What the result says of the training.
     masks: Masks
     structure: Structure | None = None
+    held_out: HeldOut | None = None
 
 
 def recipe_student(spec: RunSpec) -> TrainingParameters:
@@ -110,9 +120,8 @@ def _check_padding_free(job: Job) -> None:
         check_agreement("The padding-free path", network.outputs(rows), stock, "Give packing=False.", tolerance)
 
 
-def fit_model(spec: RunSpec, dense: Source | None = None, events: Events | None = None) -> Trained:
-    "`dense` is the trained model of the dense baseline, if the spec needs one."
-    data, model, config, checkpoints = spec.data, spec.model, spec.train, spec.checkpoints
+def _fine_tune(spec: RunSpec, checkpoints: Path, dense: Source | None = None, events: Events | None = None) -> Trained:
+    data, model, config = spec.data, spec.model, spec.train
     dense = dense if spec.starts_from_dense else None
     if follows_recipe(spec.prune):
         model, config = replace(model, teachers=(dense or model.source,)), recipe_student(spec)
@@ -133,17 +142,48 @@ def fit_model(spec: RunSpec, dense: Source | None = None, events: Events | None 
         structure = Structure.model_validate(kept)
     job = training_job(data, model, config, spec.prune, start)
     _check_padding_free(job)
-    record, masks = fit(job, model.examples(data.splits.validation), checkpoints, events)
+    validation = model.examples(data.splits.validation) if data.splits.validation else None
+    record, masks = fit(job, validation, checkpoints, events)
     if follows_recipe(spec.prune):
         record.student = Student(lr=config.lr)
     if spec.trainings:
         drop_old_checkpoints(checkpoints, keep=1)
     return Trained(start, job.model, record, masks, structure)
 
+# %% ../../nbs/api/runs/train.ipynb #599370f2
+def _on_rows(spec: RunSpec, rows: Dataset | None) -> RunSpec:
+    "With only these labelled `rows` to learn from."
+    splits = replace(spec.data.splits, train=rows, validation=None)
+    return replace(spec, data=DataSpec(spec.data.task, splits))
+
+
+def _cross_validated(spec: RunSpec, events: Events | None) -> Trained:
+    def fine_tune(rows: Dataset, checkpoints: Path) -> nn.Module:
+        return _fine_tune(_on_rows(spec, rows), checkpoints).model
+
+    chosen = on_rank_zero(lambda: choose(spec, fine_tune))
+    if chosen.frozen:
+        start, _ = frozen_start(spec, chosen.head)
+        trained = Trained(start, start.model, no_training(), {})
+    else:
+        trained = _fine_tune(_on_rows(spec, spec.data.splits.train), spec.checkpoints, events=events)
+    trained.record.cross_validation, trained.record.frozen = chosen.record, chosen.frozen
+    return replace(trained, held_out=chosen.held_out if is_calibrated_out_of_fold(spec.train, spec.data) else None)
+
+
+def fit_model(spec: RunSpec, dense: Source | None = None, events: Events | None = None) -> Trained:
+    "`dense` is the trained model of the dense baseline, if the spec needs one."
+    if spec.train.folds:
+        return _cross_validated(spec, events)
+    return _fine_tune(spec, spec.checkpoints, dense, events)
+
 # %% ../../nbs/api/runs/train.ipynb #37c5d965
 def _save_trained(spec: RunSpec, trained: Trained) -> Variants:
     config, objective, model, adapter = spec.train, spec.model.objective, trained.model, None
-    variants = Variants(trained.record, trained.structure, spec.folder, temperature=calibrate(spec, model))
+    temperature = calibrate(spec, model, trained.held_out)
+    variants = Variants(trained.record, trained.structure, spec.folder, temperature=temperature)
+    if trained.held_out:
+        variants.held_out = replace(trained.held_out, outputs=trained.held_out.outputs / (temperature or 1))
     if config.uses_lora:
         with sealed_write(spec.folder / "adapter") as draft:
             save_adapter(draft, model, trained.start.base, spec.model.tokenizer, objective.about, trained.masks)
@@ -164,6 +204,8 @@ def _save_trained(spec: RunSpec, trained: Trained) -> Variants:
 def _still_saved(spec: RunSpec) -> Variants | None:
     result = read_result(spec.folder)
     if not result or result.main == "adapter":  # Its merged model was not kept.
+        return None
+    if spec.measure.min_precision and is_calibrated_out_of_fold(spec.train, spec.data):  # Those outputs were not kept.
         return None
     variants = Variants.of(result, spec.folder)
     if any(name in result.variants and name not in variants.saved for name in TRAINED):

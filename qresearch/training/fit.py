@@ -142,7 +142,9 @@ def _validate(job: Job, network: Network, validation: Examples, scaling: Scaling
     return {"metrics": metrics, "sparsity": counts["sparsity"], "nonzero": counts["nonzero"]}
 
 # %% ../../nbs/api/training/fit.ipynb #993a0b52
-def fit(job: Job, validation: Examples, checkpoints: Path, events: Events | None = None) -> tuple[Training, Masks]:
+def fit(
+    job: Job, validation: Examples | None, checkpoints: Path, events: Events | None = None
+) -> tuple[Training, Masks]:
     "Train `job.model` in place, from its last checkpoint if it has one. Returns the run's record, and the masks."
     config = job.config
     events = events or Events(None)
@@ -178,7 +180,7 @@ def fit(job: Job, validation: Examples, checkpoints: Path, events: Events | None
         progress = Progress(job.hardware.device, events)
         best = BestEpoch(
             network,
-            score=partial(_validate, job, network, validation, scaling),
+            score=partial(_validate, job, network, validation, scaling) if validation else None,
             metric=job.objective.metric(config.select_by or job.objective.metrics[0]),
             steps_per_epoch=steps_per_epoch,
             eligible=pruner.schedule.reached if pruner else lambda step: True,
@@ -201,15 +203,14 @@ def fit(job: Job, validation: Examples, checkpoints: Path, events: Events | None
             trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
         best.keep_best()
 
-    assert best.best is not None
     record = Training(
         seconds=progress.seconds,
         peak_bytes=progress.peak_bytes,
         history=[LoggedStep(**entry) for entry in progress.history],
         trainable_parameters=trainable,
         parameters_by_dtype=by_dtype,
-        steps=best.evaluations[-1]["step"],
-        best_step=best.best["step"],
+        steps=best.evaluations[-1]["step"] if validation else steps,
+        best_step=best.best["step"] if best.best else None,
         examples_per_second=progress.examples / progress.seconds,
         resumed_from_step=resumed_step,
         path=network.path,

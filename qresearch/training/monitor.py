@@ -86,7 +86,7 @@ CHECKPOINT_SECONDS = 180
 @dataclass(eq=False)
 class BestEpoch(Plugin):
     model: nn.Module
-    score: Callable[[], dict[str, Any]]
+    score: Callable[[], dict[str, Any]] | None  # Without a validation set, the last weights are kept.
     metric: Metric
     steps_per_epoch: int
     eligible: Callable[[int], bool]
@@ -107,6 +107,8 @@ class BestEpoch(Plugin):
         return merit, entry["step"] > 0, -scores["loss"]
 
     def evaluate(self, step: int, last: int, **facts: Any) -> None:
+        if self.score is None:
+            return
         entry: dict[str, Any] = {"step": step} | facts | self.score()
         self.evaluations.append(entry)
         self.emit("evaluation", **entry, steps=last)
@@ -143,7 +145,8 @@ class BestEpoch(Plugin):
             self._saved = time.monotonic()
 
     def keep_best(self) -> None:
-        load_weights(self.model, self.weights)
+        if self.score:
+            load_weights(self.model, self.weights)
 
     def tensors(self) -> dict[str, Tensor]:
         return self.weights
