@@ -154,7 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("task")
-    parser.add_argument("--variant", default="int8")
+    parser.add_argument("--variant")
     parser.add_argument("--texts", type=int, help="Use only so many of the test texts")
     parser.add_argument("--requests", type=int, default=100_000, help="For the test of memory; 0 leaves it out")
     given = parser.parse_args()
@@ -164,7 +164,7 @@ def main() -> None:
     random.Random(0).shuffle(texts)
     texts = texts[: given.texts]
     rows = list(zip(texts, model.predict(texts), strict=True))
-    arguments = [given.model, "--variant", given.variant]
+    arguments = [str(model.folder)]
     print(f"{len(rows):,} texts. Each figure is the median of {ROUNDS} rounds, with their range.")
     measure_start(arguments)
     with started(arguments) as server:
