@@ -17,7 +17,7 @@ from ..results.studies import CandidateModel, ShrinkResult, TrialModel
 
 # %% ../../nbs/api/report/alternatives.ipynb #27285a2c
 def model_name(model: TrialModel) -> str:
-    return model.candidate if model.candidate.startswith(model.variant) else f"{model.candidate}, {model.variant}"
+    return model.candidate if model.candidate.startswith(model.variant) else f"{model.candidate} ({model.variant})"
 
 
 def estimated_drop(model: TrialModel, metric: Metric) -> float:
@@ -40,7 +40,8 @@ def chosen_model(result: ShrinkResult) -> CandidateModel | None:
     return next(model for model in result.models if model_name(model) == name)
 
 # %% ../../nbs/api/report/alternatives.ipynb #fa3dd2e7
-_CLEARLY = 1.25
+_CLEARLY_SMALLER = 1.1
+_CLEARLY_FASTER = 1.25  # Timings are noisy.
 _CLEAR_GAIN = 0.002
 NEAREST = 3  # So many are shown where nothing met the budget.
 
@@ -68,11 +69,11 @@ def alternatives(result: ShrinkResult) -> dict[str, CandidateModel]:
         return estimated_drop(model, metric)
 
     chosen: dict[str, CandidateModel] = {}
-    smaller = [model for model in result.models if _CLEARLY * model.size < winner.size]
+    smaller = [model for model in result.models if _CLEARLY_SMALLER * model.size < winner.size]
     if smaller:
         within = [model for model in smaller if not model.misses]
         chosen["smaller"] = min(within, key=lambda model: model.size) if within else min(smaller, key=drop)
-    faster = [model for model in result.models if model.speedup > _CLEARLY * winner.speedup]
+    faster = [model for model in result.models if model.speedup > _CLEARLY_FASTER * winner.speedup]
     faster = [model for model in faster if model not in chosen.values()]
     if faster:
         within = [model for model in faster if not model.misses]
@@ -128,25 +129,31 @@ def choice_figure(result: ShrinkResult, named: list[CandidateModel]) -> Html:
     drops = [0, max_drop or 0, *(place(model)[1] for model in named), *(model.at_worst or 0 for model in named)]
     room = 0.3 * (max(drops) - min(drops)) or metric.scale / 100
     top, bottom = min(drops) - room, max(drops) + room
-    others = [place(model) for model in result.models if model not in named]
-    in_view = [point for point in others if top < point[1] < bottom]
+    others = [model for model in result.models if model not in named]
+    in_view = [model for model in others if top < place(model)[1] < bottom]
+    met = [place(model) for model in in_view if not model.misses]
+    missed = [place(model) for model in in_view if model.misses]
 
     def draw(axes: Axes) -> None:
         if max_drop is not None:
-            axes.axhspan(top, max_drop, color=PALETTE[2], alpha=0.1, linewidth=0, label=f"within max_drop={max_drop:g}")
-        if in_view:
-            axes.plot(*zip(*in_view, strict=True), "o", color="#aaa", markersize=4, label="other candidates")
+            axes.axhspan(top, max_drop, color=PALETTE[2], alpha=0.1, linewidth=0, label=f"max_drop={max_drop:g}")
+        if met:
+            axes.plot(*zip(*met, strict=True), "o", color="grey", markersize=4, label="met the budget")
+        if missed:
+            axes.plot(*zip(*missed, strict=True), "x", color="grey", markersize=4, label="missed it")
         axes.plot(*origin, "s", color="black")
         for model in named:
             (x, drop), colour = place(model), PALETTE[1] if model is winner else PALETTE[0]
             if model.at_worst is not None:
                 axes.plot([x, x], [drop, model.at_worst], color=colour, linewidth=1, marker="_", markevery=[1])
             axes.plot(x, drop, "*" if model is winner else "o", color=colour, markersize=15 if model is winner else 7)
-        xs = [origin[0], *(x for x, _ in in_view), *(place(model)[0] for model in named)]
+        xs = [origin[0], *(place(model)[0] for model in (*in_view, *named))]
         fit_x_axis(axes, min(xs), max(xs))
         axes.set_ylim(bottom, top)
         if axes.get_legend_handles_labels()[0]:
-            axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize=9)
+            axes.legend(
+                loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=9, columnspacing=1, handletextpad=0.3
+            )
         name_points(axes, {label(model): place(model) for model in named} | {"baseline": origin})
 
     caption = "Higher is better. A line reaches down to the upper bound on a model's drop."

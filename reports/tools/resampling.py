@@ -8,6 +8,7 @@ comparison, takes the best model that kept it on the drawn rows. The models them
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -52,26 +53,39 @@ def _rates(pool: Pool, budget: Budget, winners: list[int | None], rests: list[np
     return {"chose": len(chosen) / len(winners), "held": float(np.mean(held)), "median_cost": statistics.median(costs)}
 
 
+def _winners(budget: Budget, pool: Pool, drawn: np.ndarray) -> dict[tuple[str, str], int | None]:
+    "By preference and by rule."
+    metric = budget.metric.name
+
+    @cache
+    def passes_ours(index: int) -> bool:
+        return not budget.misses(pool.as_seen_on(metric, index, drawn))
+
+    def passes_plain(index: int) -> bool:
+        assert budget.max_drop is not None
+        return pool.counted_drop(metric, index, drawn) <= budget.max_drop
+
+    winners = {}
+    for preference in PREFERENCES:
+        costs = [replace(budget, prefer=preference).cost(model) for model in pool.models]
+        best_first = np.argsort(costs).tolist()
+        winners[preference, "ours"] = next(filter(passes_ours, best_first), None)
+        winners[preference, "plain"] = next(filter(passes_plain, best_first), None)
+    return winners
+
+
 def holding_rates(budget: Budget, pool: Pool, count: int, rounds: int) -> Result:
     """By preference and by rule: how often it `chose` a model, how often that `held`, and the `median_cost` of its
     winners, which is their size or their speed-up."""
-    assert budget.max_drop is not None
-    metric, indices = budget.metric.name, range(len(pool.models))
     generator = np.random.default_rng(0)
-    passing: dict[str, list[list[int]]] = {"ours": [], "plain": []}
-    rests = []
-    for _ in range(rounds):
-        drawn, rest = np.split(generator.permutation(len(pool.labels)), [count])
-        rests.append(rest)
-        passing["ours"].append([each for each in indices if not budget.misses(pool.as_seen_on(metric, each, drawn))])
-        passing["plain"].append([each for each in indices if pool.counted_drop(metric, each, drawn) <= budget.max_drop])
-
+    draws = [np.split(generator.permutation(len(pool.labels)), [count]) for _ in range(rounds)]
+    winners = [_winners(budget, pool, drawn) for drawn, _ in draws]
+    rests = [rest for _, rest in draws]
     rates: Result = {"rows": count, "rounds": rounds}
     for preference in PREFERENCES:
         preferring = replace(budget, prefer=preference)
-        costs = [preferring.cost(model) for model in pool.models]
         rates[preference] = {
-            rule: _rates(pool, preferring, [min(each, key=costs.__getitem__, default=None) for each in passed], rests)
-            for rule, passed in passing.items()
+            rule: _rates(pool, preferring, [each[preference, rule] for each in winners], rests)
+            for rule in ("ours", "plain")
         }
     return rates

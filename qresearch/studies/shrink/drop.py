@@ -20,19 +20,23 @@ _PRIOR_PRECISION = 4 * np.eye(2)  # A standard deviation of a half.
 _NEWTON_STEPS = 50
 
 
+def _chances(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return softmax(np.tensordot(weights, features, 1), axis=1)
+
+
 def _fit_weights(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    "The two weights, and their covariance. `features` are by row, class and model."
-    of_labels = features[np.arange(len(labels)), labels]
+    "The two weights, and their covariance. `features` are by model, row and class."
+    of_labels = features[:, np.arange(len(labels)), labels]
     weights = _PRIOR_WEIGHTS
     for _ in range(_NEWTON_STEPS):
-        weighted = softmax(features @ weights, axis=1)[..., None] * features
-        means = weighted.sum(1)
-        hessian = weighted.reshape(-1, 2).T @ features.reshape(-1, 2) - means.T @ means + _PRIOR_PRECISION
-        gradient = (means - of_labels).sum(0) + _PRIOR_PRECISION @ (weights - _PRIOR_WEIGHTS)
+        weighted = _chances(features, weights) * features
+        means = weighted.sum(2)
+        hessian = weighted.reshape(2, -1) @ features.reshape(2, -1).T - means @ means.T + _PRIOR_PRECISION
+        gradient = (means - of_labels).sum(1) + _PRIOR_PRECISION @ (weights - _PRIOR_WEIGHTS)
         step = np.linalg.solve(hessian, gradient)
         size = np.abs(step).max()
         weights = weights - step / (1 + 2 * size)  # Damped, since full steps overshoot for overconfident models.
-        if size < 1e-3:
+        if size < 1e-2:
             break
     return weights, np.linalg.inv(hessian)
 
@@ -60,25 +64,25 @@ def estimated_change(metric: str, baseline_logits: np.ndarray, logits: np.ndarra
     """From the baseline's score to the candidate's. The logits are for the rows that have the `labels`, and then for
     any number of altered copies of all those rows."""
     rows, classes = len(labels), logits.shape[1]
-    features = log_softmax(np.stack([baseline_logits, logits], axis=2).astype(float), axis=1)
-    before, after = features.argmax(1).T
-    weights, covariance = _fit_weights(features[:rows], labels)
-    chances = softmax(features @ weights, axis=1)
+    features = log_softmax(np.array([baseline_logits, logits], float), axis=2)
+    before, after = features.argmax(2)
+    weights, covariance = _fit_weights(features[:, :rows], labels)
+    chances = _chances(features, weights)
     worth = _worth(metric, before[:rows], labels, classes)
     changes = worth[after] - worth[before]  # By row, and by what its label might be.
 
     by_row = (chances * changes).sum(1)
     expected = by_row.mean()
     deviations = changes - by_row[:, None]
-    slopes = np.einsum("rc,rcm->m", chances * deviations, features) / len(features)
+    slopes = np.tensordot(features, chances * deviations) / len(logits)
     variance_of_weights = slopes @ covariance @ slopes
     variance_of_rows = by_row.reshape(-1, rows).mean(0).var() / rows
 
     counted = changes[np.arange(rows), labels]
     label_noise = max((chances * deviations**2).sum(1).mean(), (counted - by_row[:rows]).var()) / rows
     # The weights have absorbed some of that noise. What is left is never less than that of one row.
-    luck = max(label_noise - variance_of_weights, 1 / (rows * len(features)))
-    moved = np.abs(np.exp(features[..., 0]) - np.exp(features[..., 1])).sum(1).mean() / 2
+    luck = max(label_noise - variance_of_weights, 1 / (rows * len(logits)))
+    moved = np.abs(np.exp(features[0]) - np.exp(features[1])).sum(1).mean() / 2
     model_error = _MODEL_ERROR * max(np.mean(before != after), moved)
     trust_in_count = model_error**2 / (model_error**2 + luck)
 

@@ -124,7 +124,7 @@ class Standings:
         if not near:
             return Skip("no student was near to winning")
         nearest = min(near, key=lambda student: self._gap(self.made[student.name]))
-        return replace(nearest, name=f"{nearest.name} (longer)", rows=_LONGER * nearest.rows, is_compulsory=False)
+        return replace(nearest, name=f"{nearest.name}, longer", rows=_LONGER * nearest.rows, is_compulsory=False)
 
     def prepare(self, candidate: Candidate) -> Candidate | Skip:
         "`candidate`, completed from the models so far; or why it is not worth its turn."
