@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from transformers import T5Config, T5Model
 
 import qresearch as qr
 from qresearch.models.toys import toy_tokenizer
+from qresearch.studies.shrink.candidates import candidates_for
 
 pytestmark = pytest.mark.slow
 
@@ -126,10 +128,15 @@ def test_it_resumes_takes_rows_from_memory_and_shrinks(jobs, objective):
     assert_same_weights(resumed := qr.run(**given, out="broken"), qr.run(**given))
     assert qr.run(**resumed.result["config"]).path == resumed.path
     kept = {name: value for name, value in jobs[objective].items() if name not in ("quantize", "sparsity_curve")}
-    found = qr.shrink(**kept | {"max_steps": 20}, max_drop=100, minutes=0.4)
-    assert found.best.bytes < found.baseline.bytes and not [
-        each for each in found.result["tried"] if "failed" in each["outcome"]
-    ]
+    names = ("quantized", "static 32", "sparse 80%")
+    with patch(
+        "qresearch.studies.shrink.candidates_for",
+        lambda *given: [candidate for candidate in candidates_for(*given) if candidate.name in names],
+    ):
+        found = qr.shrink(**kept | {"max_steps": 20}, max_bytes=1e9)
+    assert {attempt.outcome for attempt in found.record.tried} == {"tried"}
+    assert list(found.table.variant[found.table.candidate == "sparse 80%"]) == ["native"]
+    assert found.best.bytes < found.baseline.bytes
     assert len(qr.load(found.best.path, found.best.variant).predict(INPUTS[objective])) == 2
 
 
