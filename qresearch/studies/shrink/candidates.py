@@ -111,8 +111,9 @@ _SMALL_STUDENT_EPOCHS = 4
 FIRST_STUDENTS = 3
 _STATIC = (  # The model, and its vocabulary, embedding and hidden sizes.
     ("static", 4096, 32, 64),
-    ("static-conv", 4096, 32, 64),
+    ("static-conv", 16384, 32, 64),  # Texts with an open vocabulary gain more from tokens than from width.
     ("static-lstm", 4096, 32, 32),
+    ("static-conv", 8192, 16, 64),
     ("static-lstm", 8192, 64, 64),
     ("static-conv", 16384, 96, 384),
 )
@@ -253,8 +254,9 @@ def candidates_for(spec: RunSpec, baseline: Path) -> list[Candidate]:
         embeddings = tokens * skeleton.get_input_embeddings().weight.shape[1]
         smaller = _structured(spec, baseline, skeleton, work, embeddings)
 
-    first = [quantized, *static[:FIRST_STUDENTS]]
-    later = [trimmed, *cascades, *static[FIRST_STUDENTS:], *tiny, *longer, *smaller]
+    early = 1 if spec.data.task.paired else FIRST_STUDENTS
+    first = [quantized, *static[:early]]
+    later = [trimmed, *cascades, *static[early:], *tiny, *longer, *smaller]
     if not engine_obstacle(spec):
         return [*first, *_sparse(spec, baseline, work), *later]
     if lacks_only_a_compiler(spec):

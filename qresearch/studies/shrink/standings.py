@@ -14,7 +14,7 @@ from .budget import Budget
 from .candidates import FIRST_STUDENTS, Candidate, Family
 
 # %% ../../../nbs/api/studies/shrink/standings.ipynb #d611aa96
-_LONGER = 4  # A near miss is trained again on so many times the rows.
+_LONGER = 3  # A near miss is trained again, for so many times the epochs.
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,14 @@ class Standings:
         if not near:
             return Skip("no student was near to winning")
         nearest = min(near, key=lambda student: self._gap(self.made[student.name]))
-        return replace(nearest, name=f"{nearest.name}, longer", rows=_LONGER * nearest.rows, is_compulsory=False)
+        assert nearest.student_epochs
+        return replace(
+            nearest,
+            name=f"{nearest.name}, longer",
+            rows=_LONGER * nearest.rows,
+            student_epochs=_LONGER * nearest.student_epochs,
+            is_compulsory=False,
+        )
 
     def prepare(self, candidate: Candidate) -> Candidate | Skip:
         "`candidate`, completed from the models so far; or why it is not worth its turn."
