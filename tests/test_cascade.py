@@ -63,6 +63,7 @@ assert "torch" not in sys.modules"""
     expected = qr.load(run, "cascade").predict(texts)
     printed = subprocess.check_output([sys.executable, "-c", script], input=json.dumps(texts), text=True)
     assert json.loads(printed) == [expected, expected]
+    assert "on to its slow model" in Path("moved/README.md").read_text()
     assert "onnxruntime" in Path("moved/requirements.txt").read_text()
 
 

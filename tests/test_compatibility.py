@@ -33,6 +33,12 @@ def test_a_stored_run_answers_as_it_did_and_its_call_returns_it(expected):
     assert not steps and "sparse has" in run.report().save().read_text()
 
 
+def test_a_stored_cascade_answers_as_it_did():
+    expected = json.loads((STORED / "cascade/expected.json").read_text())
+    outputs = qr.load(STORED / "cascade/cascade").outputs(expected["texts"])
+    np.testing.assert_allclose(outputs, expected["outputs"], atol=2e-3)
+
+
 def test_a_stored_checkpoint_resumes(expected):
     assert qr.run(**expected["calls"]["unfinished"], out="unfinished").result["training"]["resumed_from_step"] == 4
 

@@ -18,6 +18,7 @@ from ..config.parameters import without_folders
 from ..objectives.table import report_of
 from .abstention import coverage_sentence
 from .answer import verdict
+from .compression import cascade_sentence
 from .exports import markdown_code, markdown_table, markdown_text
 from .run import repeat_call
 from .style import megabytes, metric_name, points, span, speed
@@ -129,6 +130,14 @@ def _abstention(result: RunResult, variant: str) -> list[str]:
     return [markdown_text(f"{coverage_sentence(variant, coverage, result.config['min_precision'])} {where}")]
 
 
+def _cascade(result: RunResult, variant: str) -> list[str]:
+    stats = result.variants[variant].cascade
+    if stats is None:
+        return []
+    where = "Its two models are in fast/ and slow/, and only predict.py, serve.py and qresearch combine them."
+    return [markdown_text(f"{cascade_sentence(stats)} {where}")]
+
+
 def _bullets(items: list[str]) -> str:
     return "\n".join(f"- {markdown_text(item)}" for item in items)
 
@@ -143,6 +152,7 @@ def model_card(result: RunResult, variant: str | None = None, folder: Path | Non
         "## Scores",
         markdown_text(verdict(result)),
         _scores(result).rstrip(),
+        *_cascade(result, variant or result.main),
         *_abstention(result, variant or result.main),
         "## How it was made",
         _bullets(_facts(result)),
