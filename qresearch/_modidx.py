@@ -4361,6 +4361,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'qresearch.report.card': { 'qresearch.report.card._abstention': ('report/card.html#_abstention', 'qresearch/report/card.py'),
                                        'qresearch.report.card._bullets': ('report/card.html#_bullets', 'qresearch/report/card.py'),
                                        'qresearch.report.card._call': ('report/card.html#_call', 'qresearch/report/card.py'),
+                                       'qresearch.report.card._cascade': ('report/card.html#_cascade', 'qresearch/report/card.py'),
                                        'qresearch.report.card._example': ('report/card.html#_example', 'qresearch/report/card.py'),
                                        'qresearch.report.card._facts': ('report/card.html#_facts', 'qresearch/report/card.py'),
                                        'qresearch.report.card._limits': ('report/card.html#_limits', 'qresearch/report/card.py'),

@@ -112,8 +112,9 @@ def times(ratio: float) -> str:
 # %% ../../nbs/api/report/style.ipynb #9b1e6fd4
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#8C6D31", "#882255")
 _MARKERS = "os^Dv<P>Xp"
+_USUAL_VARIANTS = ("dense", "sparse", "int8", "int4", "trimmed", "adapter", "baseline")
 _ORDERS = (
-    ("dense", "sparse", "int8", "int4", "trimmed", "adapter", "baseline", "bnb8", "nf4", "fp4", "f16", "q8_0", "q4_0"),
+    (*_USUAL_VARIANTS, "bnb8", "nf4", "fp4", "f16", "q8_0", "q4_0", "native", "cascade"),
     ("gradual", "magnitude", "sparsegpt", "wanda", "rigl", "static", "structured", "obd", "recipe"),
 )
 

@@ -25,7 +25,7 @@ from ..models.adapters import float_model
 from ..models.architectures import ARCHITECTURES, first_position
 from ..models.features import head_features, mean_features
 from ..models.heads import network_for
-from ..models.layers import blocks
+from ..models.layers import blocks, unwrap
 from ..models.loading import load_tokenizer, require_head
 from ..models.networks import Network
 from ..models.own_tokenizer import train_bpe
@@ -209,7 +209,7 @@ def standardized_embeddings(teacher: PreTrainedModel, ids: list[int]) -> Tensor:
 @contextmanager
 def projecting(network: Network, embeddings: Tensor) -> Iterator[None]:
     "For a block that trains `network`. `embeddings` has the teacher's for each of the student's tokens."
-    table = network.model.get_input_embeddings()
+    table = unwrap(network.model).get_input_embeddings()
     projection = nn.Parameter(table.weight.new_zeros(embeddings.shape[1], table.embedding_dim))
     network.projection = projection  # To be trained and checkpointed with it.
 
