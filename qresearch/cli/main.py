@@ -135,6 +135,8 @@ _COMMANDS: dict[str, Callable[..., object]] = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows lacks most characters, such as the minus sign.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command, flags = parse_command(sys.argv[1:] if arguments is None else arguments)
         _COMMANDS[command](**flags)
