@@ -2494,8 +2494,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'qresearch/models/own_tokenizer.py')},
             'qresearch.models.patches': { 'qresearch.models.patches._int_mm': ( 'models/patches.html#_int_mm',
                                                                                 'qresearch/models/patches.py'),
-                                          'qresearch.models.patches._may_have_avx512': ( 'models/patches.html#_may_have_avx512',
-                                                                                         'qresearch/models/patches.py'),
                                           'qresearch.models.patches._read_as_one_row': ( 'models/patches.html#_read_as_one_row',
                                                                                          'qresearch/models/patches.py'),
                                           'qresearch.models.patches.forget_accelerator': ( 'models/patches.html#forget_accelerator',

@@ -90,6 +90,7 @@ def test_many_short_texts_share_their_attention_calls():
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="an older torch gets padded buckets")
 def test_the_variable_length_kernel_is_called_as_torch_documents_it(family, monkeypatch):
     """The kernel needs a GPU, so a plain loop with its signature stands in for it."""
     calls = []

@@ -20,7 +20,6 @@ import torch
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 
-from ..config.errors import InputError
 from ..config.process import replaced, shared
 from .hardware import cpu_flags
 
@@ -37,11 +36,6 @@ def import_bitsandbytes() -> None:
 @cache
 def _read_as_one_row() -> torch.library.Library:
     "The kernel stays in place for as long as the returned library lives."
-    if not hasattr(torch.library, "get_kernel"):
-        raise InputError(
-            "A 4-bit layer of this model has a width that is no multiple of 64, which bitsandbytes reads wrongly on a "
-            "CPU with AVX-512. qresearch corrects that from torch 2.9 on: upgrade torch, or use int4."
-        )
     stock = torch.library.get_kernel("bitsandbytes::dequantize_4bit", "CPU")
 
     def dequantize(
@@ -56,17 +50,13 @@ def _read_as_one_row() -> torch.library.Library:
     return library
 
 # %% ../../nbs/api/models/patches.ipynb #b1869e9a
-def _may_have_avx512() -> bool:
-    return "avx512f" in cpu_flags() or torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
 def make_portable(model: nn.Module) -> None:
     "Have the 4-bit layers of `model` compute on this CPU what they do on any other."
     layer: Any
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
-            if layer.in_features % layer.weight.blocksize and layer.weight.is_cpu and _may_have_avx512():
+            if layer.in_features % layer.weight.blocksize:
                 _read_as_one_row()
 
 # %% ../../nbs/api/models/patches.ipynb #2a2f6103
