@@ -9,7 +9,7 @@ website:
   page-navigation: true
   navbar:
     left:
-      - { text: Tutorials, href: nbs/tutorials/spreadsheet.ipynb }
+      - { text: Tutorials, href: nbs/tutorials/from_names.ipynb }
       - { text: Manual, href: docs/installing.md }
       - { text: Lessons, href: lessons.md }
       - { text: API, href: api/index.md }

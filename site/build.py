@@ -40,7 +40,7 @@ CHAPTERS = {
 }
 QUALIFIERS = r"(?<![\w`/])(?:[a-z_]+\.)+(?=[A-Z]|ndarray)"  # Stripped from signatures: torch.Tensor becomes Tensor.
 SCREEN_LINES = 36  # A longer cell would push the prose off the screen, so it starts folded.
-TUTORIALS = [f"nbs/tutorials/{name}.ipynb" for name in ("spreadsheet", "by_hand", "own_method")] + ["nbs/index.ipynb"]
+TUTORIALS = [f"nbs/tutorials/{name}.ipynb" for name in ("from_names", "by_hand", "own_method")] + ["nbs/index.ipynb"]
 
 
 def write(page: str, text: str) -> str:

@@ -19,6 +19,7 @@ from sync_parameters import GENERATED
 import qresearch as qr
 from qresearch.cli.main import execute_report, main
 from qresearch.config.parameters import PARAMETERS
+from qresearch.models.toys import save_toy
 
 PROGRAMS = Path(sys.executable).parent
 
@@ -112,7 +113,6 @@ def test_the_tour_runs(toys):
 @pytest.mark.parametrize(
     ("name", "model", "words"),
     [
-        ("spreadsheet", "model", "The box"),
         ("by_hand", "name", "became a folder"),
         ("own_method", "model", "spread"),
     ],
@@ -121,6 +121,18 @@ def test_a_tutorial_runs(toys, name, model, words):
     given = {model: toys(), "max_steps": 2} | ({"seeds": [0, 1]} if name == "own_method" else {})
     executed = papermill.execute_notebook(ROOT / f"nbs/tutorials/{name}.ipynb", "out.ipynb", given, progress_bar=False)
     assert words in json.dumps([cell.outputs for cell in executed.cells if cell.cell_type == "code"][-1])
+
+
+@pytest.mark.slow
+def test_the_first_tutorial_runs():
+    toy = save_toy(Path("toy"))
+    Path("toy/modules.json").write_text("[]")  # Now it passes for a sentence embedder.
+    given = {"model": toy, "dataset": "sample", "names": ["account", "billing", "delivery"], "later_name": "product"}
+    given |= {"first_labels": 24, "later_labels": 8, "min_precision": 0.05}
+    executed = papermill.execute_notebook(
+        ROOT / "nbs/tutorials/from_names.ipynb", "out.ipynb", given, progress_bar=False
+    )
+    assert "lacks the classes" in json.dumps([cell.outputs for cell in executed.cells if cell.cell_type == "code"][-1])
 
 
 @pytest.mark.parametrize(
