@@ -5239,6 +5239,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'qresearch.runs.seen.has_keys': ('runs/seen.html#has_keys', 'qresearch/runs/seen.py'),
                                      'qresearch.runs.seen.read_seen': ('runs/seen.html#read_seen', 'qresearch/runs/seen.py'),
                                      'qresearch.runs.seen.row_keys': ('runs/seen.html#row_keys', 'qresearch/runs/seen.py'),
+                                     'qresearch.runs.seen.seen_validation_rows': ( 'runs/seen.html#seen_validation_rows',
+                                                                                   'qresearch/runs/seen.py'),
                                      'qresearch.runs.seen.trained_before': ('runs/seen.html#trained_before', 'qresearch/runs/seen.py'),
                                      'qresearch.runs.seen.write_seen': ('runs/seen.html#write_seen', 'qresearch/runs/seen.py')},
             'qresearch.runs.side_by_side': { 'qresearch.runs.side_by_side.SideBySide': ( 'runs/side_by_side.html#sidebyside',

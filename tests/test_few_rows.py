@@ -1,6 +1,7 @@
 """Runs with few labelled rows or none: cross-validation, the frozen model, and `labels=`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import qresearch as qr
 from qresearch.config.parameters import parse_value
 from qresearch.models.toys import save_toy
+from qresearch.studies.shrink import baseline_spec
 
 BRIEF = {"sparsity_curve": (), "quantize": "none"}
 NAMES = ["good", "bad"]
@@ -44,6 +46,7 @@ def test_the_frozen_model_ships_as_a_stock_classifier_and_abstains(embedder):
     assert record.references["frozen"].metrics["accuracy"] == record.variants["dense"].metrics["accuracy"] == 1
     assert record.variants["int8"].abstention.held_out_rows == 180
     assert "Cross-validation on 180 training rows" in Path(run.report().save()).read_text()
+    assert "trained on 20 of the 20 validation rows" in spec_for(rows(200), model=run.path).cautions[-1]
     stock = AutoModelForSequenceClassification.from_pretrained(run.path / "dense")
     with torch.no_grad():
         logits = stock(**AutoTokenizer.from_pretrained(run.path / "dense")(texts, return_tensors="pt")).logits
@@ -122,3 +125,20 @@ def test_other_labels_are_cross_validated_too(embedder, objective):
 )
 def test_labels_mean_the_same_as_text(given, parsed):
     assert parse_value("labels", given) == parsed
+
+
+def test_shrink_cross_validates_its_baseline_and_keeps_a_validation_set(embedder):
+    spec = baseline_spec(rows(200), {"model": embedder})
+    assert (spec.config.folds, len(spec.data.splits.validation)) == (3, 20)
+    spec = baseline_spec(rows(200, labelled=4), {"model": embedder, "labels": NAMES})
+    assert (spec.config.folds, len(spec.data.splits.train), spec.data.metric) == (3, 4, "agreement")
+
+
+def test_a_stored_run_with_few_rows_answers_as_it_did_and_its_call_returns_it():
+    shutil.copytree(Path(__file__).parent / "stored/few-rows", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    stored = Path("run/result.json").read_text()
+    run = qr.run(**expected["call"])
+    assert Path("run/result.json").read_text() == stored
+    np.testing.assert_allclose(qr.load(run).outputs(expected["texts"]), expected["outputs"], atol=2e-3)
+    assert "Cross-validation in 3 folds" in run.report().save().read_text()

@@ -103,7 +103,7 @@ def _of_the_rows(spec: RunSpec, data: DataSummary, left_out_of_training: dict[st
     if data.test_is_model_labelled:
         notes.append(
             "No test row has a real label, so accuracy and calibration are unknown. To measure them, label 100 or more "
-            "random texts, then run `qresearch evaluate RUN --task FILE`, or train again with them in the task."
+            "random texts, then run qresearch evaluate RUN --task FILE, or train again with them in the task."
         )
     if spec.train.train_on_validation:
         notes.append("It was chosen by cross-validation, and then trained on the validation rows too.")

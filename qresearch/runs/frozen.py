@@ -71,9 +71,9 @@ class FrozenModel:
         return cached_arrays("vectors", [self.source.revision, len(self.tokenizer), texts], read)["vectors"]
 
     def names(self, task: Task) -> np.ndarray | None:
-        "A vector for each class, unless most of their names mean nothing."
+        "A vector for each class, unless none of their names means anything."
         texts = class_texts(task.labels, task.descriptions)
-        if len(meaningless(texts)) > len(texts) / 2:
+        if len(meaningless(texts)) == len(texts):
             return None
         return np.mean([self.vectors([template.format(text) for text in texts]) for template in _TEMPLATES], axis=0)
 

@@ -126,7 +126,7 @@ def with_model_labels(given: Task, config: Config) -> Task:
     labels = _predicted(task, parts, source, config.device)
     splits = {name: make_split(parts[name], None, labels[name], task.labels) for name in missing} | task.splits
     sizes = ", ".join(f"{len(splits[name]):,} for {name}" for name in missing)
-    note = f"{source.location}, frozen, labelled some of the unlabelled texts: {sizes}."
+    note = f"{source.name}, frozen, labelled unlabelled texts: {sizes}."
     return replace(
         task,
         splits={name: splits[name] for name in ("train", "dev", "test") if name in splits},

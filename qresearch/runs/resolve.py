@@ -35,6 +35,7 @@ from .defaults import default_length, training_defaults
 from .folding import resolve_folds, with_usable_texts, with_validation_in_train
 from .identity import identifying
 from .request import Request
+from .seen import seen_validation_rows
 from .sparse_recipe import check_recipe, hurried_pruning, usual_pruning
 from .spec import DataSpec, ModelSpec, RunSpec
 from .store import StoredRun, begun_run
@@ -107,6 +108,7 @@ def resolve(request: Request, announce: bool = False) -> RunSpec:
         slow=slow_model(config, data, objective),
     )
     cautions += [*hurried_pruning(config, data, model), *unused, *request.cautions, *short_classes(config, task)]
+    cautions += seen_validation_rows(data, model)
     spec = RunSpec(
         config=config,
         data=data,

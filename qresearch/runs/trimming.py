@@ -28,7 +28,8 @@ from .variants import Variant, probe_outputs
 def save_trimmed(spec: RunSpec, source: Source, out: Path, most: int | None = None) -> Variant:
     "With the `most` likeliest tokens, or by default with all those of the training texts and some more."
     objective, model = spec.model.objective, load_model(source)
-    texts = texts_as_read(spec.model.tokenizer, all_texts(spec.data.splits.train))
+    pool = [(text,) for text in spec.data.task.pool]
+    texts = texts_as_read(spec.model.tokenizer, all_texts(spec.data.splits.train) + pool)
     texts += source.saved.get("prompts", {}).values()
     before = probe_outputs(spec, model)
     tokenizer = fitted_tokenizer(trim_vocabulary(model, load_tokenizer(source), texts, most), source)

@@ -17,7 +17,16 @@ from ...config.errors import InputError
 from ...config.files import content_hash, read_stored
 from ...config.messages import quiet, say
 from ...config.migrate import FORMAT
-from ...config.parameters import BARE, DATA_PARAMETERS, PARAMETERS, PRUNING, QUANTIZING, Config, parse_value
+from qresearch.config.parameters import (
+    BARE,
+    DATA_PARAMETERS,
+    PARAMETERS,
+    PRUNING,
+    QUANTIZING,
+    Config,
+    changed_values,
+    parse_value,
+)
 from ...config.settings import find_settings, make_config
 from ...data.unlabelled import read_unlabelled
 from ...data.validation import has_random_validation_set
@@ -71,7 +80,9 @@ def shrink(task: Any = None, *, callbacks: Any = None, **parameters: Any) -> Shr
 
 # %% ../../../nbs/api/studies/shrink/package.ipynb #549f6da9
 _SET_BY_SHRINK = [
-    name for name in (*PRUNING, *QUANTIZING, *BARE, "selection_only", "merge") if name != "calibration_rows"
+    name
+    for name in (*PRUNING, *QUANTIZING, *BARE, "selection_only", "merge", "train_on_validation")
+    if name != "calibration_rows"
 ]
 
 
@@ -82,14 +93,19 @@ def baseline_spec(
     for name in given:
         if name in _SET_BY_SHRINK:
             raise InputError(f"shrink sets {name} itself. Leave it out, or use qr.sweep to compare your own choices.")
-    values = {name: PARAMETERS[name].default for name in _SET_BY_SHRINK}
-    values |= BARE | {"out": None, "measure_on": "cpu"} | given
+    settings = make_config(**given)  # Only what settings.ini changes is set back: a given value asks for fine-tuning.
+    values = {name: PARAMETERS[name].default for name in _SET_BY_SHRINK if name in changed_values(settings.to_dict())}
+    values |= BARE | {"out": None, "measure_on": "cpu", "train_on_validation": False} | given
     if unlabelled:
         task = agreement_task(make_config(**values), unlabelled)
         values |= {"method": "none", "text": None, "text_pair": None}
     spec = spec_for(replace(make_request(task, values), earlier_run=earlier_run))
-    if spec.data.splits.train is None or spec.data.splits.validation is None:
+    if spec.data.splits.train is None:
         raise InputError(f"{spec.data.task.source} has no train split, which shrink needs. Add one.")
+    if spec.data.splits.validation is None:
+        raise InputError(
+            f"{spec.data.task.source} has too few rows to compare models on. Add some, or unlabelled texts."
+        )
     return spec
 
 
@@ -186,7 +202,9 @@ def _set_up(task: Any, parameters: dict[str, Any], callbacks: tuple[Callback, ..
     earlier_run = _earlier_baseline(out, call) if out and not own["overwrite"] else None
     file = parse_value("unlabelled", given.get("unlabelled"))
     labelled_by_model = False
-    if not given.get("teacher"):  # Only a baseline that has a teacher reads the file itself.
+    if make_config(**given).labels:  # The file's texts become part of the task.
+        file = None
+    elif not given.get("teacher"):  # Only a baseline that has a teacher reads the file itself.
         given.pop("unlabelled", None)
         labelled_by_model = bool(file) and task is None and make_config(**given).task == Config.task
     with quiet():
@@ -287,7 +305,7 @@ def _search(setup: _Setup, baseline: Run) -> Schedule:
         max_bytes=setup.budget.max_bytes,
         agreement=Agreement(spec, baseline.path) if needs_agreement else None,
         unlabelled=setup.unlabelled,
-        student_rows=len(spec.data.splits.train or ()) + setup.unlabelled_rows,
+        student_rows=len(spec.data.splits.train or ()) + len(spec.data.task.pool) + setup.unlabelled_rows,
     )
     with quiet():
         candidates = candidates_for(spec, baseline.path)
