@@ -100,6 +100,16 @@ def test_embeddings_that_would_not_be_compressed_are_refused(given, more, messag
         qr.Experiment(**given | more)
 
 
+def test_dropout_can_be_turned_off(quick, toys):
+    def trained(rate, dropout):
+        model = toys(hidden_dropout_prob=rate, attention_probs_dropout_prob=rate)
+        return qr.run(**quick | {"model": model, "max_steps": 2, "head_start": "random"}, dropout=dropout)
+
+    turned_off = trained(0.5, dropout=False)
+    assert_same_weights(turned_off, trained(0.0, dropout=True))
+    assert qr.load(turned_off).model.config.hidden_dropout_prob == 0.5
+
+
 def spec_of(parameters):
     return resolve(make_request(parameters["task"], {name: parameters[name] for name in parameters.keys() - {"task"}}))
 

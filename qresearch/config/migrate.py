@@ -20,7 +20,7 @@ _UNSET = """embedding_bits trim_to_bytes
     qat_lr out min_precision validation_rows labels"""
 _OFF = """exact_labels trust_remote_code from_scratch compile gradient_checkpointing whole_words next_sentence
     prune_embeddings trim_vocabulary sensitivity selection_only train_on_validation"""
-_ON = "double_quant merge packing baseline smoothing predict_unlabelled"
+_ON = "dropout double_quant merge packing baseline smoothing predict_unlabelled"
 _EMPTY = "dimensions new_tokens lora_targets teacher teacher_weights report_to"
 _ZERO = "folds seed evaluations augment keep_sensitive qat_steps"
 _AUTO = "precision input_scales measure_on device"

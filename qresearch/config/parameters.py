@@ -306,6 +306,7 @@ class TrainingParameters(DistillationParameters, LoraParameters):
         choice("linear", "cosine", "constant", "one_cycle"),
         "The learning rate's schedule: linear, cosine, constant or one_cycle",
     )
+    dropout: bool = _field(True, SWITCH, "Train with the model's dropout layers; False turns them off")
     max_grad_norm: float = _field(1.0, NOT_NEGATIVE, "Gradients are clipped to this norm; 0 for no clipping")
     class_weights: str | tuple[str, ...] | None = _field(
         None,

@@ -153,11 +153,12 @@ def trim_vocabulary(
     unknown = _unknown_id(described["model"], vocabulary)
     used = {*likeliest, *named_ids, *(token["id"] for token in described["added_tokens"]), unknown}
     used |= {*original.encode("", "").ids, *range(first_position(config))}  # The padding must keep its id.
-    letters = {letter for index in set(before) for letter in original.id_to_token(index)}
+    seen = set(before)
+    letters = {letter for token, index in vocabulary.items() if index in seen for letter in token}
     kept = _needed(described["model"], vocabulary, used, letters | _LATIN | _PUNCTUATION)
     new = {old: index for index, old in enumerate(sorted(kept))}
     trimmed = _renumbered(described, new)
-    if kept.issuperset(before) and _ids(trimmed, texts) != [new[index] for index in before]:
+    if kept >= seen and _ids(trimmed, texts) != [new[index] for index in before]:
         raise ValueError("the trimmed tokenizer splits the training texts differently")
 
     table.weight = torch.nn.Parameter(table.weight.detach()[list(new)])

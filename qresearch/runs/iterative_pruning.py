@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from transformers import PreTrainedModel
 
 from ..backends.quantizers import resolve_quantizers
 from ..config.errors import InputError
@@ -49,7 +49,7 @@ def _dense_training(baseline: RunSpec) -> Config:
     width = getattr(baseline.model.source.config, "hidden_size", 768)
     usual_lr = default_lr(width) * objective.lr_factor
     return Config(
-        lr=config.lr if config.trains_all_weights else usual_lr,
+        lr=config.lr if config.lr and config.trains_all_weights else usual_lr,
         batch_size=config.batch_size or objective.defaults.get("batch_size", 32),
         accumulate=config.accumulate,
         epochs=config.epochs or default_epochs(len(baseline.data.splits.train or ())),
@@ -66,6 +66,8 @@ def _training(baseline: RunSpec, teacher: str, sequences: int) -> dict[str, Any]
     values |= {
         "max_steps": min(steps, dense.max_steps or steps),
         "lr": FASTER * dense.lr,
+        "pruning": "obd",
+        "dropout": False,
         "batch_size": dense.batch_size,
     }
     if "teacher" not in objective.refuses:
@@ -91,7 +93,7 @@ def engine_obstacle(baseline: RunSpec) -> str | None:
     return None
 
 
-def _native_bytes(skeleton: nn.Module, tokens: int, sparsity: float) -> int:
+def _native_bytes(skeleton: PreTrainedModel, tokens: int, sparsity: float) -> int:
     table = skeleton.get_input_embeddings().weight
     pruned = sum(layer.get_parameter("weight").numel() for layer in prunable(skeleton).values())
     others = skeleton.num_parameters() - pruned - table.numel()
@@ -101,7 +103,7 @@ def _native_bytes(skeleton: nn.Module, tokens: int, sparsity: float) -> int:
     return int((bits + tokens * table.shape[1] * _EMBEDDING_BITS) / 8 + tokens * _TOKEN_BYTES)
 
 
-def _int4_bytes(skeleton: nn.Module, tokens: int) -> int:
+def _int4_bytes(skeleton: PreTrainedModel, tokens: int) -> int:
     table = skeleton.get_input_embeddings().weight
     return int((skeleton.num_parameters() - table.numel() + tokens * table.shape[1]) * _INT4_BITS / 8)
 
@@ -113,7 +115,7 @@ def pruning_rounds(baseline: RunSpec, teacher: str) -> list[PruningRound]:
     if train is None or not prunable(skeleton):
         return []
     sequences = model.examples(train, training=True).tokens
-    values = _training(baseline, teacher, len(sequences)) | {"pruning": "obd"}
+    values = _training(baseline, teacher, len(sequences))
     rows = values["max_steps"] * values["batch_size"] * values["accumulate"]
 
     tokens = len(model.tokenizer)

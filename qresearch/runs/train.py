@@ -22,6 +22,7 @@ from ..config.parameters import PruningParameters, TrainingParameters
 from ..data.folds import without_a_fold
 from ..data.splits import sample_rows
 from ..models.adapters import add_lora, merged, save_adapter
+from ..models.layers import unwrap
 from ..models.source import BUILT_IN, Source
 from ..objectives.base import Supervised
 from ..objectives.parts.rows import Examples
@@ -76,7 +77,7 @@ def training_job(
     # Structured pruning has cut the matrices that the inherited masks were for.
     inherited = inherited_masks(trained) if pruning.pattern == "structured" else start.inherited
     if pruning.embedding_bits:
-        table = trained.get_input_embeddings()
+        table = unwrap(trained).get_input_embeddings()
         freeze_quantized(table, rows.tokens.flat.fields["input_ids"], pruning.embedding_bits)
         inherited = {name: kept for name, kept in inherited.items() if trained.get_submodule(name) is not table}
     if config.freeze_layers:

@@ -19,7 +19,7 @@ from torch import nn
 
 from ..config.messages import say
 from ..config.parameters import PruningParameters, TrainingParameters
-from ..config.process import process_count
+from ..config.process import process_count, replaced
 from ..models.hardware import Hardware
 from ..models.layers import unwrap
 from ..models.networks import Network
@@ -173,6 +173,10 @@ def fit(
         stack.enter_context(network.running())
         if job.teacher_embeddings is not None:
             stack.enter_context(projecting(network, job.teacher_embeddings))
+        if not config.dropout:
+            for layer in job.model.modules():
+                if isinstance(layer, nn.Dropout):
+                    stack.enter_context(replaced(layer, "p", 0.0))
         if config.gradient_checkpointing:
             unwrap(job.model).activation_checkpointing_enable({"use_reentrant": False})
             stack.callback(unwrap(job.model).activation_checkpointing_disable)
