@@ -2,13 +2,19 @@
 
 import base64
 import re
+import shlex
+import shutil
+from unittest.mock import patch
 from xml.etree import ElementTree
 
 import pandas as pd
+import pytest
 import yaml
 from bs4 import BeautifulSoup
+from conftest import ROOT
 
 import qresearch as qr
+from qresearch.cli.main import main
 
 
 def page_of(run):
@@ -23,9 +29,9 @@ def test_the_report_opens_with_the_measured_answer(dense):
     assert list(rows) == ["dense", "bnb8", "nf4", "fp4", "int8", "int4", *rivals]
     assert rows["majority"][1].startswith("50.0")
     assert rows["dense"][1] == "100.0 (100.0 to 100.0)" and "An interval of zero width" in page.text
-    assert rows["bnb8"][6] == f"{result['variants']['bnb8']['speedup']:.2f}×"
+    assert rows["bnb8"][4] == f"{result['variants']['bnb8']['speedup']:.2f}×"
     assert [image["alt"].split(" against ")[1] for image in page("img")] == [
-        "weight files (MB)",
+        "size (MB)",
         "throughput (rows/s)",
         "sparsity of the pruned layers (%)",
         "optimizer step",
@@ -38,9 +44,23 @@ def test_the_report_opens_with_the_measured_answer(dense):
     assert not page("script") and not re.search(r'(src|href)="(?!data:)', str(page))
 
 
+@pytest.mark.parametrize(("kind", "opened"), [("run", qr.open_run), ("shrink", qr.open_study)])
+def test_a_reports_commands_export_and_serve_the_model_that_it_names(kind, opened):
+    shutil.copytree(ROOT / "tests/stored/format-2" / kind, "my models")
+    commands = page_of(opened("my models")).pre
+    named = qr.load(re.search(r"is in (.*?)\. ", commands.find_previous("p").text)[1])
+    export, serve = (shlex.split(line)[1:] for line in commands.text.splitlines())
+    assert main(export) == 0
+    with patch("qresearch.cli.serve.run_server") as run_server:
+        assert main([*serve, "--port", "0"]) == 0
+    served = run_server.call_args.args[0]
+    texts = ["good good", "the bad"]
+    assert served.details(texts) == named.predict_details(texts)
+
+
 def test_the_call_in_the_report_repeats_the_run(quick):
     run = qr.run(**quick, max_steps=1)
-    assert eval(page_of(run).pre.text.splitlines()[-1], {"qr": qr}) == run
+    assert eval(page_of(run)("pre")[-1].text.splitlines()[-1], {"qr": qr}) == run
 
 
 def test_changed_answers_are_shown_and_users_text_stays_text(quick):
@@ -51,7 +71,7 @@ def test_changed_answers_are_shown_and_users_text_stays_text(quick):
     before, after = run.predictions("dense"), run.predictions("sparse")
     assert changed["count"] == sum(a["prediction"] != b["prediction"] for a, b in zip(before, after, strict=True)) > 0
     assert changed["examples"][0]["texts"][0] in page.text and "<script>a</script>" in page.text
-    assert not page("script") and not page("b")
+    assert not page("script") and [bold.text for bold in page("b")] == ["sparse"]
     drawn = [ElementTree.fromstring(base64.b64decode(image["src"].split(",")[1])) for image in page("img")]
     assert any("$x^$ & co" in "".join(figure.itertext()) for figure in drawn)
 

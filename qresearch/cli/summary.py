@@ -6,12 +6,11 @@
 __all__ = ['run_summary']
 
 # %% ../../nbs/api/cli/summary.ipynb #de346693
-import shlex
 from pathlib import Path
 
 import pandas as pd
 
-from ..config.files import shown
+from ..report.shipping import export_command, variant_to_ship
 from ..report.style import megabytes, points, score_header, span, speed
 from ..results.run import RunResult, split_name
 
@@ -37,9 +36,8 @@ def run_summary(result: RunResult, folder: Path) -> str:
         )
     failures = [f"{name} failed: {reason}" for name, reason in result.failed.items()]
 
-    quantized = [name for name in result.config["quantize"] if name in result.variants]
-    variant = max(quantized, key=lambda name: result.variants[name].examples_per_second, default=result.main)
-    command = shlex.join(["qresearch", "export", str(shown(folder)), "OUT", "--variant", variant])
+    variant = variant_to_ship(result)
+    command = export_command(folder, variant)
     return "\n".join(
         ["", heading, table, *failures, f"To write {variant} to a new folder OUT that can be moved:", command]
     )

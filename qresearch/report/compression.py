@@ -36,10 +36,10 @@ def _score_against(result: RunResult, positions: dict[str, float], label: str, c
 
 
 def score_against_size(result: RunResult) -> Html:
-    sizes = {name: variant.bytes / 1e6 for name, variant in result.measured.items()}
-    name, smallest = min(result.measured.items(), key=lambda item: item[1].bytes)
-    caption = f"The smallest is {name}, at {megabytes(smallest.bytes)} MB. Bars are 95% intervals."
-    return _score_against(result, sizes, "weight files (MB)", caption)
+    sizes = {name: variant.size / 1e6 for name, variant in result.measured.items()}
+    name, smallest = min(result.measured.items(), key=lambda item: item[1].size)
+    caption = f"The smallest is {name}, at {megabytes(smallest.size)} MB. Bars are 95% intervals."
+    return _score_against(result, sizes, "size (MB)", caption)
 
 
 def score_against_speed(result: RunResult) -> Html:

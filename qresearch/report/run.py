@@ -138,7 +138,7 @@ def _repeat(result: RunResult) -> Html:
 def run_report(result: RunResult, predictions: list[dict[str, Any]], path: Path) -> Report:
     "`predictions` are those of the run's main variant."
     sections = {
-        "answer": answer(result),
+        "answer": answer(result, path.parent),
         "abstaining": section("Abstaining", abstaining(result, predictions)),
         "compression": section("What compression costs", _compression(result)),
         "memory": section("Memory", _memory(result)),

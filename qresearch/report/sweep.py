@@ -91,16 +91,16 @@ def _verdict(task: str, lines: list[ModelLine], metric: Metric) -> str:
 
 
 def _row(number: int, line: Line, metric: Metric) -> list[object]:
+    name = f"{number}. {_name(line)}"
+    seeds = tag("small", "1 seed" if len(line.scores) == 1 else f"{len(line.scores)} seeds")
+    is_on_front = isinstance(line, ModelLine) and line.on_front
     change = "baseline" if line.is_baseline else change_cell(line.difference, metric)
-    return [f"{number}. {_name(line)}", len(line.scores), score_cell(line.score, metric), change]
+    return [join([tag("b", name) if is_on_front else name, " ", seeds]), score_cell(line.score, metric), change]
 
 
 def _task_table(task: str, lines: list[ModelLine], metric: Metric) -> Html:
-    rows = [
-        [*_row(number, line, metric), *_costs(line), "yes" if line.on_front else ""]
-        for number, line in enumerate(lines, 1)
-    ]
-    return join([headline(_verdict(task, lines, metric)), table(["model", *_SCORES, *_COSTS, "Pareto front"], rows)])
+    rows = [[*_row(number, line, metric), *_costs(line)] for number, line in enumerate(lines, 1)]
+    return join([headline(_verdict(task, lines, metric)), table(["model", "score", "change", *_COSTS], rows)])
 
 
 def _suite_table(suite: str, lines: list[SuiteLine], metric: Metric) -> Html:
@@ -108,7 +108,7 @@ def _suite_table(suite: str, lines: list[SuiteLine], metric: Metric) -> Html:
     if lines[0].missing:
         lead += f" It leaves out {', '.join(lines[0].missing)}, which did not run."
     rows = [_row(number, line, metric) for number, line in enumerate(lines, 1)]
-    return join([headline(lead), table(["model", *_SCORES], rows)])
+    return join([headline(lead), table(["model", "score", "change"], rows)])
 
 
 def _differences(result: SweepResult, first: Line) -> Html:
@@ -145,9 +145,10 @@ def _answer(result: SweepResult) -> Html:
     for suite, averages in _tables(result.averages).items():
         parts.append(_suite_table(suite, averages, result.metric_named(averages[0].metric)))
     method = (
-        "A score is the mean over seeds, and a difference is paired by seed and by row. An interval covers the noise "
-        "of the rows, by resampling them, and with several seeds also that of the seeds. Only scores from the same "
-        "rows share a table."
+        "The models in bold are on the Pareto front, and a change is against the baseline. In brackets are 95% "
+        "intervals. A score is the mean over seeds, and a difference is paired by seed and by row. An interval covers "
+        "the noise of the rows, by resampling them, and with several seeds also that of the seeds. Only scores from "
+        "the same rows share a table."
     )
     notes = dict.fromkeys(f"{cell.task}: {text}" for cell in result.finished for text in cell.notes)
     parts += [note(method), bullets([*_cautions(result.lines), *notes])]

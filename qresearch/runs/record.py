@@ -162,7 +162,7 @@ class Run:
         return run_report(self.record, predictions, self.path / "report.html")
 
     def _repr_html_(self) -> str:
-        return answer(self.record)._repr_html_()
+        return answer(self.record, self.path)._repr_html_()
 
     def __repr__(self) -> str:
         return f"Run({self.path}): {verdict(self.record)}"
