@@ -81,6 +81,8 @@ def test_names_alone_give_a_model_and_no_accuracy(embedder, tmp_path):
         assert "Accuracy is unknown" in page.read_text()
     assert qr.evaluate(run, rows(200)[120:]).metrics["accuracy"] > 0.95
     assert qr.run(**json.loads((run.path / "result.json").read_text())["config"]).path == run.path
+    with pytest.raises(qr.InputError, match="suspect_labels is for"):
+        run.suspect_labels()
     with pytest.raises(qr.InputError, match="rows with real labels"):
         qr.run(tmp_path / "texts.txt", labels=NAMES, model=embedder, min_precision=0.9)
 

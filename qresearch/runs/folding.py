@@ -34,7 +34,8 @@ def _obstacle(config: Config, data: DataSpec, source: Source, fresh_head: bool) 
     "Why the frozen model cannot take the place of this run's."
     if not issubclass(OBJECTIVES[data.task.objective], Supervised):
         return f"is for classification, regression and multilabel, not {data.task.objective}"
-    if not config.trains_all_weights or config.from_scratch or not fresh_head:
+    is_our_classifier = source.has_head and "data" in source.saved  # It may have seen the rows of every fold.
+    if not config.trains_all_weights or config.from_scratch or not fresh_head or is_our_classifier:
         return "needs a pretrained model that is new to these labels, and method='full'"
     if config.teacher or config.pruning:
         return "does not work with a teacher or with pruning"
