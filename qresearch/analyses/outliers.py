@@ -176,7 +176,7 @@ _SETTINGS: OwnParameters = {
 
 
 def _trained(settings: dict[str, Any], shared: dict[str, Any], out: Path) -> list[Run]:
-    plain = BARE | shared
+    plain = BARE | {"folds": 0} | shared  # Cross-validation might ship the frozen model.
     models = [{"model": model} for model in settings["model"]] or [{}]
     task = plain.pop("task", None)
     if task is not None and settings["tasks"]:

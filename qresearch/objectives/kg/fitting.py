@@ -70,7 +70,7 @@ class GraphModels:
             weights = trained_ranker(lessons, seed).state_dict()
             return {name: value.numpy() for name, value in weights.items()} | {"texts": texts.stored}
 
-        arrays = cached_arrays("ranker", [*key, self.final.candidates, seed], train)
+        arrays = cached_arrays("ranker", [*key, seed], train)
         return self.with_ranker({name: torch.tensor(values) for name, values in arrays.items()})
 
     def both_vectors(self) -> Vectors:

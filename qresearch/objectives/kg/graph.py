@@ -39,11 +39,10 @@ class KnowledgeGraph:
     def degrees(self) -> np.ndarray:
         return np.bincount(self.triples[:, ::2].ravel(), minlength=self.size)
 
-    @cached_property
-    def reflexive(self) -> set[int]:
-        "The relations that join some entity to itself."
-        heads, relations, tails = self.triples.T
-        return set(relations[heads == tails].tolist())
+    def loop_share(self, relation: int) -> float:
+        "The share of the relation's triples that join an entity to itself."
+        heads, _, tails = self.triples[self.triples[:, 1] == relation].T
+        return float((heads == tails).mean()) if len(heads) else 0.0
 
     def spelled(self, query: Query) -> str:
         known, relation = self.entities["names"][query.known], self.relations["names"][query.relation]

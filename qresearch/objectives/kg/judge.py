@@ -20,7 +20,7 @@ from .transe import Vectors
 
 # %% ../../../nbs/api/objectives/kg/judge.ipynb #10c5f3a4
 _NEIGHBOURS = 2
-_CANDIDATE_TOKENS = 20  # Of a candidate's description. They are most of a row.
+_CANDIDATE_TOKENS = 16  # Of a candidate's description. They are most of a row.
 _LONGEST_TEXT = 1000  # Characters, before tokenizing.
 NAME, VERDICT = 1, 2  # The `role` of a branch's token, if it has one.
 

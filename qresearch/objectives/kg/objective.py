@@ -35,7 +35,7 @@ from .graph import KnowledgeGraph, Query
 from .judge import Judge, JudgeAdapter, Questions
 from .mixture import Candidates, best_weight
 from .parameters import OWN_PARAMETERS
-from .proposals import Asked, Placing, Proposal, Proposer
+from .proposals import RARE_LOOPS, Asked, Placing, Proposal, Proposer
 from .reader import GraphAdapter, GraphReader, Listings
 from .report import RERANKER, WITH_RULE, WITHOUT_VECTORS, CompletionReport
 from .rows import graph_task
@@ -80,6 +80,7 @@ class CompletionAbout(About, total=False):
     graph: str  # The fingerprint of the graph.
     width: int  # Of the language model.
     rules_out_loops: bool
+    rare_loops: float
     graph_weight: float  # Of the graph model's distance, against the language model's likelihood.
 
 
@@ -107,11 +108,13 @@ class Completion(TokenLoss):
         self.graph = replace(self.graph, triples=np.array(triples))
         file = self.about["graph_embeddings"]
         self.about |= {"graph": task.fingerprint, "width": source.config.hidden_size, "rules_out_loops": True}
+        self.about["rare_loops"] = RARE_LOOPS
         if source.folder and source.saved.get("graph") == task.fingerprint and not file:
             self.about |= {
                 "graph_norm": source.saved["graph_norm"],
                 "graph_weight": source.saved.get("graph_weight", 0),
                 "rules_out_loops": source.saved.get("rules_out_loops", False),
+                "rare_loops": source.saved.get("rare_loops", 0),
             }
             self.load(source.folder)
             return
@@ -167,9 +170,8 @@ class Completion(TokenLoss):
         stored, about = load_file(folder / _TENSORS), self.about
         self.graph = KnowledgeGraph(**read_json(folder / _NAMES), triples=stored.pop("triples").numpy())
         vectors = Vectors(stored["entities"].numpy(), stored["relations"].numpy(), about["graph_norm"])
-        self.models = GraphModels(
-            Proposer(self.graph, vectors, about["candidates"], bool(about.get("rules_out_loops")))
-        )
+        rare_loops = about.get("rare_loops", 0) if about.get("rules_out_loops") else -1
+        self.models = GraphModels(Proposer(self.graph, vectors, about["candidates"], rare_loops))
         about["graph_ranker"] = (folder / _RANKER).is_file()
         if about["graph_ranker"]:
             self.models = self.models.with_ranker(load_file(folder / _RANKER))

@@ -28,8 +28,8 @@ def _baselines(facts: dict[str, Any], has_ranker: bool) -> str:
     )
     if facts.get("screened"):
         text += (
-            " Its rule is that a query's own entity is no answer, unless a training triple has such a loop for the "
-            f"relation. With that the MRR is {100 * facts['screened']:.1f}."
+            " Its rule is that a query's own entity is no answer, unless such loops are common for the relation. "
+            f"With that the MRR is {100 * facts['screened']:.1f}."
         )
     if has_ranker:
         text += (
