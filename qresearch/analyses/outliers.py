@@ -123,8 +123,9 @@ class _Reader:
         calibration = sample_rows(self.splits.train, self.config["calibration_rows"], seed=0)
         examples = objective.encode(self.tokenizer, rows)
         metric = "accuracy" if self.task.labels else objective.metrics[0]
-        ways, outputs = int8_ways(self.model, self.tokens(calibration), self.factor), {}
-        for way, schemes in ({"float": {}} | ways).items():
+        ways = int8_ways(self.model, self.tokens(calibration), self.factor)
+        outputs = {"float": objective.outputs(network_for(self.model), examples)}
+        for way, schemes in ways.items():
             with simulated(self.model, schemes):
                 outputs[way] = objective.outputs(network_for(self.model), examples)
         try:

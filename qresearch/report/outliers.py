@@ -154,7 +154,8 @@ def _recur(studies: list[Result]) -> Finding:
 
 
 def _suffice(studies: list[Result]) -> Finding:
-    solved, parts = [], []
+    solved: list[bool] = []
+    parts = []
     for study in studies:
         seeds = [seed for seed in study["seeds"] if seed["single"] and _has_learned(seed)]
         solved += map(_solves, seeds)

@@ -49,8 +49,9 @@ class GraphModels:
         with torch.random.fork_rng(devices=[]):
             ranker = Ranker(features=len(weights["mean"]), kinds=len(weights["by_kind"]))
         ranker.load_state_dict(weights)
-        parts = {"texts": TextSignals(self.final.graph.entities, tensors["texts"].numpy()), "ranker": ranker}
-        return type(self)(replace(self.final, **parts), self.first and replace(self.first, **parts))
+        texts = TextSignals(self.final.graph.entities, tensors["texts"].numpy())
+        first = self.first and replace(self.first, texts=texts, ranker=ranker)
+        return type(self)(replace(self.final, texts=texts, ranker=ranker), first)
 
     def ranker_tensors(self) -> dict[str, Tensor]:
         if not (self.final.ranker and self.final.texts):
