@@ -23,6 +23,8 @@ format:
     # Browsers draw MathML themselves, so a page fetches nothing from elsewhere.
     html-math-method: mathml
     code-overflow: wrap
+    code-copy: true
+    filters: [commands.lua]
     tbl-colwidths: false
     grid: { body-width: 900px }
 

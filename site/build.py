@@ -18,11 +18,14 @@ from fastcore.nbio import write_nb
 from nbdev.frontmatter import FrontmatterProc
 from nbdev.process import NBProcessor
 from nbdev.showdoc import show_doc
+from search_index import complete_index
 
 import qresearch
+from qresearch.report.page import STYLE
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE = ROOT / "build/site-source"
+SITE = ROOT / "build/site"
 API = ROOT / "nbs/api"
 # A chapter has a folder's notebooks: first those named, in that order, and then the rest.
 CHAPTERS = {
@@ -41,6 +44,7 @@ CHAPTERS = {
 QUALIFIERS = r"(?<![\w`/])(?:[a-z_]+\.)+(?=[A-Z]|ndarray)"  # Stripped from signatures: torch.Tensor becomes Tensor.
 SCREEN_LINES = 36  # A longer cell would push the prose off the screen, so it starts folded.
 TUTORIALS = [f"nbs/tutorials/{name}.ipynb" for name in ("from_names", "by_hand", "own_method")] + ["nbs/index.ipynb"]
+REPORT_LINKS = '<nav class="qresearch"><a href="../index.html">Home</a> / <a href="../gallery.html">Reports</a></nav>'
 
 
 def write(page: str, text: str) -> str:
@@ -77,8 +81,16 @@ def for_reading(cell: Any) -> None:
         fold(cell, json.dumps(summary), "show" if cell.source.count("\n") < SCREEN_LINES else "true")
 
 
+def without_widgets(cell: Any) -> None:
+    "Quarto takes any HTML output for a widget, and loads RequireJS and jQuery from a CDN for it. Markdown needs none."
+    for output in cell.get("outputs", ()):
+        data = output.get("data", {})
+        if "text/html" in data:
+            data["text/markdown"] = ["`````{=html}\n", *data.pop("text/html"), "\n`````\n"]
+
+
 def copy_notebook(path: Path) -> str:
-    processor = NBProcessor(path, [FrontmatterProc, for_reading])
+    processor = NBProcessor(path, [FrontmatterProc, for_reading, without_widgets])
     processor.process()
     file = SOURCE / path.relative_to(ROOT)
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -110,6 +122,8 @@ def contents(paths: list[Path]) -> str:
 def described(name: str, value: Any, level: int) -> Iterator[str]:
     "The signature and docstring of a function, or of a class and its methods."
     shown = show_doc(value, name=name, title_level=level)._repr_markdown_().partition(name)[2]
+    if inspect.isclass(value):  # nbdev shows its constructor, as a function.
+        shown = shown.replace("\ndef ", "\nclass ", 1).replace(")->None:", "):", 1)
     anchor = f" {{#{name}}}" if name.startswith("qr.") else ""  # `run` and `Run` need different ids.
     yield f"{'#' * level} {name}{anchor}"
     yield re.sub(r"\n(\w+)\n-+\n", r"\n**\1**\n\n", re.sub(QUALIFIERS, "", shown))
@@ -149,15 +163,25 @@ def api_pages(lessons: list[Path]) -> Iterator[str]:
         yield write(f"api/{folder.name}.md", titled(f"qresearch.{folder.name}", "\n\n".join(sections)))
 
 
+def copy_report(name: str) -> None:
+    "In today's style, and with links back to the site."
+    page = (ROOT / f"reports/{name}.html").read_text(encoding="utf-8")
+    before, after = page.partition("<style>")[0], page.partition("</style>")[2]
+    write(f"reports/{name}.html", f"{before}<style>{STYLE}</style>{REPORT_LINKS}{after}")
+
+
 def gallery() -> str:
-    shutil.copytree(ROOT / "reports", SOURCE / "reports", ignore=shutil.ignore_patterns("*.py", "tools", "index.html"))
     reports = runpy.run_path(str(ROOT / "reports/make.py"))["REPORTS"]
+    for name in reports:
+        copy_report(name)
+    for picture in (ROOT / "reports").glob("*.svg"):
+        shutil.copy(picture, SOURCE / "reports")
     rows = (f"| [{name}](reports/{name}.html) | {entry.about} |" for name, entry in reports.items())
     return write("gallery.md", titled("Reports", "\n".join(["| Report | What it shows |", "| --- | --- |", *rows])))
 
 
 def main(quarto: str) -> None:
-    for folder in (SOURCE, ROOT / "build/site"):
+    for folder in (SOURCE, SITE):
         shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "site", SOURCE, ignore=shutil.ignore_patterns("*.py", "*.md", "__pycache__"))
     shutil.copy(ROOT / "LICENSE", SOURCE)
@@ -179,6 +203,7 @@ def main(quarto: str) -> None:
     ]
     write("_quarto.yml", yaml.safe_dump(settings))
     subprocess.run([quarto, "render", SOURCE], check=True)
+    complete_index(SITE)
 
 
 if __name__ == "__main__":

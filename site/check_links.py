@@ -1,4 +1,5 @@
-"""Fail if a page of the site in the given folder links to a file, a heading or an image that does not exist."""
+"""Fail if a page of the site in the given folder links to a file, a heading or an image that does not exist, or
+loads anything from another site."""
 
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,10 @@ def broken(site: Path) -> Iterator[str]:
         links[file] = {str(tag[name]) for name in ("href", "src") for tag in page.select(f"[{name}]")}
         anchors[file] = {tag["id"] for tag in page.select("[id]")}
         yield from (f"{file}: the formula {tag.text} was not drawn" for tag in page.select("span.math"))
+        for tag in page.select("[src], link[rel=stylesheet]"):
+            url = str(tag.get("src") or tag["href"])
+            if urlsplit(url).netloc:
+                yield f"{file}: it waits for {url}"
     if not links:
         yield f"{site} has no pages"
     for file, urls in links.items():

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from qresearch.cli.flags import NOTEBOOKS
 from qresearch.config.parameters import PARAMETERS, SECTIONS
 from qresearch.config.settings import spelled
 from qresearch.objectives.table import OBJECTIVES
@@ -26,6 +27,9 @@ def manual():
     for heading, names in SECTIONS.items():
         if names:
             text += f"\n## {heading}\n\n| Name | Default | Meaning |\n| --- | --- | --- |\n" + "".join(map(row, names))
+    text += "\n## Shrinking\n\n[`shrink`](shrink.md) takes these besides those of a run.\n\n"
+    text += "| Name | Meaning |\n| --- | --- |\n"
+    text += "".join(f"| `{name}` | {meaning} |\n" for name, meaning in NOTEBOOKS["shrink"].own.items())
     text += "\n## Defaults of the objectives\n\nThese replace the defaults above.\n\n"
     text += "| Objective | Defaults |\n| --- | --- |\n"
     for name, objective in OBJECTIVES.items():

@@ -41,11 +41,27 @@ def test_every_link_in_a_notebook_leads_to_a_file():
 
 
 def test_the_check_of_the_site_finds_each_kind_of_break():
-    Path("b.html").write_text('<h2 id="here"></h2><span class="math">x^</span>')
+    Path("b.html").write_text('<h2 id="here"></h2><span class="math">x^</span><script src="//example.org/a.js">')
     links = ("b.html#here", "https://example.org/", "b.html#gone", "c.html")
     Path("a.html").write_text("".join(f'<a href="{link}"></a>' for link in links) + '<img src="d.png">')
     found = [line.split(": ")[1] for line in runpy.run_path(str(ROOT / "site/check_links.py"))["broken"](Path())]
-    assert found == ["the formula x^ was not drawn", "b.html#gone", "c.html", "d.png"]
+    assert found == [
+        "the formula x^ was not drawn",
+        "it waits for //example.org/a.js",
+        "b.html#gone",
+        "c.html",
+        "d.png",
+    ]
+
+
+def test_the_sites_search_covers_the_reports_and_a_table_above_the_first_heading():
+    Path("reports").mkdir()
+    Path("reports/a.html").write_text('<div class="qresearch"><h1>RTE</h1><td>int8</td><td>66.1</td></div>')
+    Path("b.html").write_text('<main><table><td>max_bytes</td></table><section class="level2">Later</section></main>')
+    Path("search.json").write_text(json.dumps([{"href": "b.html#later", "title": "B", "text": "Later"}]))
+    runpy.run_path(str(ROOT / "site/search_index.py"))["complete_index"](Path())
+    texts = {entry["href"]: entry["text"] for entry in json.loads(Path("search.json").read_text())}
+    assert texts == {"b.html#later": "Later", "b.html": "max_bytes", "reports/a.html": "RTE int8 66.1"}
 
 
 def numbers(text):
