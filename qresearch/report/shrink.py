@@ -80,14 +80,15 @@ def not_tried(result: ShrinkResult) -> str:
     )
 
 
-def _shipping(model: Path) -> str:
+def _shipping(result: ShrinkResult, model: Path) -> str:
     export = shlex.join(["qresearch", "export", str(shown(model)), "OUT"])
-    return f"{export}\nqresearch serve OUT"
+    return f"{export}\nqresearch serve OUT" if result.can_be_served else export
 
 
-def how_to_ship(winner: Path, study: Path) -> tuple[str, str]:
+def how_to_ship(result: ShrinkResult, winner: Path, study: Path) -> tuple[str, str]:
     "A sentence on where the `winner` is, and the commands that export and serve it."
-    return f"The winner is in {shown(winner)}. To write it to a new folder OUT, and serve that:", _shipping(study)
+    purpose = "To write it to a new folder OUT" + (", and serve that" if result.can_be_served else "")
+    return f"The winner is in {shown(winner)}. {purpose}:", _shipping(result, study)
 
 # %% ../../nbs/api/report/shrink.ipynb #122166c9
 _FAR_SMALLER = 10
@@ -117,7 +118,7 @@ def unproven_student(result: ShrinkResult, folder: Path) -> list[str]:
         f"{result.data.validation_rows:,} validation rows its drop is {drop} (95% interval {least} to {most})."
         f"{agreement} More labelled rows would settle it. To ship it instead:"
     )
-    return [sentences, _shipping(folder / student.run / student.variant)]
+    return [sentences, _shipping(result, folder / student.run / student.variant)]
 
 # %% ../../nbs/api/report/shrink.ipynb #c9486387
 def _other_scores(result: ShrinkResult, winner: CandidateModel) -> str:
@@ -140,14 +141,14 @@ def _test_table(result: ShrinkResult) -> Html:
     rows.append(["baseline", score_cell(baseline.score, metric), "", megabytes(baseline.size), times(1)])
     for name, model in result.references.items():
         rows.append([name, score_cell(model.score(metric), metric), change_cell(model.difference, metric)])
-    return table(["model", metric_name(metric.name), "change", "MB", "speed"], rows, "prose")
+    return table(["model", metric_name(metric.name), "change", "MB", "speed"], rows)
 
 
 def _answer(result: ShrinkResult, folder: Path) -> Html:
     winner = result.winner
     parts = [headline(shrink_verdict(result)), _test_table(result)]
     if winner:
-        sentence, commands = how_to_ship(folder / winner.run / winner.variant, folder)
+        sentence, commands = how_to_ship(result, folder / winner.run / winner.variant, folder)
         parts += [tag("p", sentence), tag("pre", commands)]
     if winner and winner.abstention and result.budget.min_precision:
         parts.append(tag("p", coverage_sentence("the winner", winner.abstention, result.budget.min_precision)))
@@ -233,7 +234,8 @@ def _choice(result: ShrinkResult, folder: Path) -> Html:
     parts += [tag("p", cascade_sentence(model.cascade)) for model in named.values() if model.cascade]
     parts.append(side_by_side(choice_figure(result, list(named.values()))))
     if named:
-        commands = [f"# {name}\n{_shipping(folder / model.run / model.variant)}" for name, model in named.items()]
+        folders = {name: folder / model.run / model.variant for name, model in named.items()}
+        commands = [f"# {name}\n{_shipping(result, place)}" for name, place in folders.items()]
         parts += [tag("p", "To ship one of these:"), tag("pre", "\n\n".join(commands))]
     return join([*parts, _all_models(result, folder)])
 

@@ -269,6 +269,7 @@ class ShrinkResult(StudyResult):
     data: DataSizes
     notes: list[str]
     without_engine: str | None = None
+    can_be_served: bool = True
     model: StartingModel
     environment: dict[str, Any]
 

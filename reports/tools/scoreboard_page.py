@@ -72,21 +72,35 @@ def _winners(tasks: list[Result], preference: str) -> Html:
     return table(["task", "winner", "change on the test set", "smaller", "speed"], rows, "prose")
 
 
-def _answer(result: Result) -> Html:
+def _verdict(result: Result) -> str:
     tasks, figures = result["tasks"], summary(result)
     by_size, by_speed = figures["size"], figures["speed"]
-    verdict = (
-        f"With max_drop={result['settings']['max_drop']:g} on {len(tasks)} tasks, the median winner is "
-        f"{by_size['smaller']['median']:,.0f} times smaller than its baseline, and the worst "
-        f"{by_size['smaller']['worst']:,.0f} times; the slowest is {by_size['faster']['worst']:,.1f} times as fast. "
-        f"With prefer='speed' the median is {by_speed['faster']['median']:,.0f} times as fast, and the worst "
-        f"{by_speed['faster']['worst']:,.1f} times. The budget held on the test set for {by_size['met_on_test']} of "
-        f"the smallest, and {by_speed['met_on_test']} of the fastest."
+    budget = f"With max_drop={result['settings']['max_drop']:g}"
+    held = (
+        f"The budget held on the test set for {by_size['met_on_test']} of {len(tasks)} smallest models, and "
+        f"{by_speed['met_on_test']} of {len(tasks)} fastest."
     )
+    if len(tasks) == 1:
+        return (
+            f"{budget} on {tasks[0]['name']}, the only task of this run, the winner is "
+            f"{by_size['smaller']['worst']:,.1f} times smaller than its baseline, and has "
+            f"{times(by_size['faster']['worst'])} its speed. With prefer='speed' it has "
+            f"{times(by_speed['faster']['worst'])} that speed. {held}"
+        )
+    return (
+        f"{budget} on {len(tasks)} tasks, the median winner is {by_size['smaller']['median']:,.1f} times smaller than "
+        f"its baseline, and the worst {by_size['smaller']['worst']:,.1f} times; the slowest has "
+        f"{times(by_size['faster']['worst'])} its speed. With prefer='speed' the median has "
+        f"{times(by_speed['faster']['median'])} that speed, and the worst {times(by_speed['faster']['worst'])}. {held}"
+    )
+
+
+def _answer(result: Result) -> Html:
+    tasks = result["tasks"]
     commands = "qresearch shrink --task TASK --max-drop 1 --out STUDY\nqresearch export STUDY OUT\nqresearch serve OUT"
     return join(
         [
-            headline(verdict),
+            headline(_verdict(result)),
             _winners(tasks, "size"),
             tag("p", "With prefer='speed':"),
             _winners(tasks, "speed"),
@@ -198,6 +212,7 @@ def publish() -> None:
 
 
 if __name__ == "__main__":
-    for file in sys.argv[1:2]:
-        shutil.copyfile(file, STORED)
+    if len(sys.argv) > 1:
+        STORED.parent.mkdir(exist_ok=True)
+        shutil.copyfile(sys.argv[1], STORED)
     publish()

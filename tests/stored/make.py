@@ -56,7 +56,7 @@ def main(folder):
     except KeyboardInterrupt:
         qr.sweep(**CALLS["sweep"], out="sweep")
     qr.search(**CALLS["search"], out="search")
-    with patch("qresearch.studies.shrink.candidates_for", lambda spec: candidates_for(spec)[1:2]):
+    with patch("qresearch.studies.shrink.candidates_for", lambda *given: candidates_for(*given)[:2]):
         qr.shrink(**CALLS["shrink"], out="shrink")
     outputs = {name: qr.load(run, name).outputs(TEXTS).tolist() for name in run.result["variants"]}
     Path("expected.json").write_text(json.dumps({"calls": CALLS, "texts": TEXTS, "outputs": outputs}, indent=1) + "\n")

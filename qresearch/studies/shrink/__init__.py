@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ...backends.standalone import SERVING
 from ...config.checksums import is_intact
 from ...config.errors import InputError
 from ...config.files import content_hash, read_stored
@@ -388,6 +389,7 @@ def _save(setup: _Setup, schedule: Schedule, winner: CandidateModel | None, conf
         data=DataSizes(name=record.data.name, rows=record.data.rows, reported_on=record.data.reported_on),
         notes=record.notes + setup.notes,
         without_engine=_without_engine(setup.spec, baseline),
+        can_be_served=record.data.objective in SERVING,
         model=record.model,
         environment=record.environment,
     )

@@ -107,7 +107,7 @@ class Shrunk(Finished):
     def _next_steps(self) -> list[str]:
         "How to ship the winner, a student that the rows could not judge, and what more time would try."
         folder = folder_now(self)
-        lines = list(how_to_ship(Path(self.best), folder)) if self.best and folder else []
+        lines = list(how_to_ship(self.record, Path(self.best), folder)) if self.best and folder else []
         lines += [*unproven_student(self.record, self.path), not_tried(self.record)]
         return [line for line in lines if line]
 
