@@ -30,9 +30,11 @@ API = ROOT / "nbs/api"
 # A chapter has a folder's notebooks: first those named, in that order, and then the rest.
 CHAPTERS = {
     "A run": ("runs", "entry request resolve defaults spec train prune quantize measure runner identity store"),
+    "Shrinking": ("studies/shrink", "package budget drop candidates schedule trials standings"),
     "Pruning": ("sparsity", "masks calibration oneshot schedules callback structured census pruning"),
     "Quantization": ("quantization", "grids gptq activations schemes vocabulary bnb"),
     "The native engine": ("backends/native", "sparse_matmul packing encoder file build backend"),
+    "Serving": ("serving", "model tokens windows classes abstention cascade"),
     "Training": ("training", "fit arguments trainer head_start distillation students probes plugin monitor"),
     "Models": ("models", "tokens attention networks heads adapters static embbert tiny compact"),
     "Objectives": (
@@ -112,7 +114,8 @@ def is_source(path: Path) -> bool:
 def heading(path: Path) -> list[str]:
     "A notebook's title, and the question that it answers."
     lines = json.loads(path.read_text(encoding="utf-8"))["cells"][0]["source"]
-    return [line.lstrip("#> ").strip() for line in lines[:2]]
+    without_links = [re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", line) for line in lines[:2]]  # They start from its folder.
+    return [line.lstrip("#> ").strip() for line in without_links]
 
 
 def contents(paths: list[Path]) -> str:
@@ -124,6 +127,8 @@ def described(name: str, value: Any, level: int) -> Iterator[str]:
     shown = show_doc(value, name=name, title_level=level)._repr_markdown_().partition(name)[2]
     if inspect.isclass(value):  # nbdev shows its constructor, as a function.
         shown = shown.replace("\ndef ", "\nclass ", 1).replace(")->None:", "):", 1)
+        if not value.__doc__:  # It would show that of a base class, such as pydantic's.
+            shown = shown.partition("\n```\n")[0] + "\n```"
     anchor = f" {{#{name}}}" if name.startswith("qr.") else ""  # `run` and `Run` need different ids.
     yield f"{'#' * level} {name}{anchor}"
     yield re.sub(r"\n(\w+)\n-+\n", r"\n**\1**\n\n", re.sub(QUALIFIERS, "", shown))
