@@ -31,6 +31,7 @@ FOLDER = Path(__file__).parent
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
 FINISHED_SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+OUTLIER_MODELS = "openai-community/gpt2,google-bert/bert-base-uncased,distilbert/distilbert-base-uncased"
 NO_CURVE = {"sparsity_curve": "none"}
 NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
 SCOREBOARD = {"tuning_seconds": 60, "without": "sst2:setfit,news:setfit,mrpc:model2vec,mrpc:setfit"}
@@ -115,7 +116,10 @@ REPORTS = {
     "outliers": Entry(
         "Outlier dimensions before and after fine-tuning, across tasks and seeds",
         "outliers",
-        [{"tasks": "sst2,mrpc", "model": f"EleutherAI/pythia-14m,{SMALL_BERT}", "seed": "0,1"}],
+        [
+            {"tasks": "sst2,mrpc", "model": OUTLIER_MODELS, "seed": "0,1", "rows": 1000}
+            | {"limit": 8000, "epochs": 2, "lr": 5e-5, "head_start": "random"}
+        ],
     ),
     "tiny": Entry(
         "EmbBERT and its kin, and the static students: score against bytes on five tasks",
@@ -174,12 +178,11 @@ REPORTS = {
         ],
     ),
     "graph": Entry(
-        "Knowledge-graph completion on UMLS",
+        "Knowledge-graph completion",
         "train",
         [
-            {"task": "umls", "model": "EleutherAI/pythia-70m-deduped", "candidates": 10, "max_length": 100, "lr": 5e-5}
-            | {"epochs": 2, "evaluations": 4, "quantize": "none"}
-            | NO_CURVE
+            {"task": task, "method": "qlora", "merge": False, "quantize": "none"} | NO_CURVE
+            for task in ("wn18rr", "umls")
         ],
     ),
 }
@@ -223,6 +226,10 @@ def main(names: list[str]) -> None:
             subprocess.run(
                 [sys.executable, "-m", "reports.tools.scoreboard_page", results], cwd=FOLDER.parent, check=True
             )
+            continue
+        if name in ("graph", "outliers"):  # Likewise.
+            folders = [str(file.parent.resolve()) for file in files]
+            subprocess.run([sys.executable, "-m", "reports.tools.papers_page", *folders], cwd=FOLDER.parent, check=True)
             continue
         write_text(target := FOLDER / f"{name}.html", one_page([file.read_text(encoding="utf-8") for file in files]))
         print(target)

@@ -57,7 +57,9 @@ def joined_outliers(files: list[Path]) -> Report:
 if __name__ == "__main__":
     for given in sys.argv[1:]:
         keep(Path(given))
-    print(graph_report(sorted(RESULTS.glob("graph/*"), reverse=True)).save())
+    graphs = sorted(RESULTS.glob("graph/*"), reverse=True)
+    if graphs:
+        print(graph_report(graphs).save())
     stored = sorted(RESULTS.glob("outliers/*.json"))
     if stored:
         print(joined_outliers(stored).save())
