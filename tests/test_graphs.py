@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from html import unescape
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,7 +12,6 @@ from helpers import interrupted_after, page, spec_for
 from safetensors.torch import load_file
 
 import qresearch as qr
-from qresearch.report.answer import verdict
 from reports.tools.papers_page import graph_report, keep
 
 
@@ -36,7 +34,7 @@ def test_ranks_are_reported_before_and_after_and_a_resumed_run_has_both_adapters
     assert re.search(rf"against {100 * best:.1f} for [^:]*, the best ranking without a language model", page(run))
     keep(run.path, Path("kept"))
     published = graph_report(list(Path("kept/graph").iterdir())).save("graph.html").read_text()
-    assert verdict(run.record) in unescape(published) and "what gave the gain" in published
+    assert f"scores {100 * (1 / ranks).mean():.1f} MRR" in published and "what gave the gain" in published
     (answer,) = qr.load(run, "adapter").predict_details([("5", "a", None)])
     assert answer["prediction"] in answer["candidates"] and len(answer["candidates"]) <= 4
 

@@ -17,8 +17,7 @@ from matplotlib.axes import Axes
 
 from ..config.files import Result
 from .page import Html, Report, bullets, headline, how_to_repeat, join, note, section, table, tag
-from .style import PALETTE, change_cell, figure, log_scale, points, side_by_side, with_interval
-from ..results.scores import Estimate
+from .style import PALETTE, figure, log_scale, points, side_by_side, span, with_interval
 
 # %% ../../nbs/api/report/outliers.ipynb #b63a9c24
 SMALL_DROP = 0.03  # The most accuracy that a dimension may lose, and still be said to solve the task.
@@ -325,8 +324,11 @@ def _int8_cost(studies: list[Result]) -> Html:
     def cell(own: Result | None) -> Html:
         if own is None:
             return Html()
-        changed = [] if own["changed"] is None else [tag("div", tag("small", f"{own['changed']:.1%} changed"))]
-        return join([change_cell(Estimate(**own["difference"])), *changed])
+        lines = [span(own["difference"]["interval"], signed=True)]
+        if own["changed"] is not None:
+            lines.append(f"{own['changed']:.1%} changed")
+        change = points(own["difference"]["value"], signed=True)
+        return join([change, *(tag("div", tag("small", line)) for line in lines)])
 
     rows = [
         [name, points(cost["float"]), *(cell(cost["ways"].get(way)) for way in _INT8_WAYS)]

@@ -41,7 +41,7 @@ def graph_report(folders: list[Path]) -> Report:
         task, result = folder.name, read_result(folder)
         assert result
         predictions = [{"rank": rank} for rank in read_json(folder / "ranks.json")["ranks"]]
-        report = run_report(result, predictions, REPORTS / "graph.html")
+        report = run_report(result, predictions, Path("runs", task, "report.html"))
         sections[task] = section(report.title, *(report[name] for name in ("answer", "answers", "learning", "data")))
         sections[f"repeat {task}"] = report["repeat"]
     return Report("Knowledge-graph completion", sections, REPORTS / "graph.html")
