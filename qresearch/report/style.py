@@ -114,7 +114,8 @@ PALETTE = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#0
 _MARKERS = "os^Dv<P>Xp"
 _USUAL_VARIANTS = ("dense", "sparse", "int8", "int4", "trimmed", "adapter", "baseline")
 _ORDERS = (
-    (*_USUAL_VARIANTS, "bnb8", "nf4", "fp4", "f16", "q8_0", "q4_0", "native", "cascade"),
+    (*_USUAL_VARIANTS, "bnb8", "nf4", "fp4", "f16", "q8_0", "q4_0"),
+    (*_USUAL_VARIANTS, "native", "cascade"),
     ("gradual", "magnitude", "sparsegpt", "wanda", "rigl", "static", "structured", "obd", "recipe"),
 )
 
