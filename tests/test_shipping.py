@@ -146,7 +146,8 @@ def test_predict_py_runs_in_new_environments_from_its_requirements(made):
         [json.loads(line) for line in piped.splitlines()], qr.load("classes").predict_details(["good", "", "bad"])
     )
     snippet = re.search(r"```python\n(import json, numpy.*?)```", (ROOT / "docs/deploying.md").read_text(), re.S)[1]
-    printed = subprocess.check_output([python, "-I", "-c", snippet.replace("my-run/int8", "classes")], text=True)
+    snippet = snippet.replace("my-run/int8", str(made("classes")[0].path / "int8"))
+    printed = subprocess.check_output([python, "-I", "-c", snippet], text=True)
     assert printed.count("'") == 4
 
 

@@ -232,7 +232,7 @@ class DistillationParameters(Parameters):
     teacher_embeddings: bool | None = _field(
         None,
         SWITCH,
-        "A static student also learns a projection of its teacher's embeddings, which trains tokens that the rows lack",
+        "A static student also learns from its teacher's embeddings, for tokens that the rows lack",
         rule="on for a static student with a teacher",
     )
     unlabelled: str | None = _field(
