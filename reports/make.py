@@ -37,7 +37,7 @@ NO_EXTRAS = NO_CURVE | {"predict_unlabelled": False}
 SCOREBOARD = {"tuning_seconds": 60, "without": "sst2:setfit,news:setfit,mrpc:model2vec,mrpc:setfit"}
 REPORTS = {
     "rte": Entry("One run with the defaults on RTE: dense and int8", "train", [{"task": "rte"}]),
-    "scoreboard": Entry("shrink beside TF-IDF, fastText, model2vec and SetFit", "scoreboard", [SCOREBOARD]),
+    "scoreboard": Entry("shrink for size and for speed, beside other small classifiers", "scoreboard", [SCOREBOARD]),
     "shrink": Entry(
         "The scoreboard's search: the smallest model within one point of MiniLM",
         "scoreboard",

@@ -90,4 +90,4 @@ def test_the_readmes_figures_are_those_of_the_reports():
     section = PAGES[0].read_text(encoding="utf-8").partition("## Figures")[2].partition("\n## ")[0]
     claims = section.split("\n- ")[1:]
     assert len(claims) > 4 and [unsupported(claim) for claim in claims] == [[]] * len(claims)
-    assert unsupported("12.3 or 464 times smaller ([report](reports/shrink.html))") == ["464"]
+    assert unsupported("12.1 or 464 times smaller ([report](reports/shrink.html))") == ["464"]

@@ -173,7 +173,7 @@ def test_without_time_the_static_student_still_gets_its_turn_and_the_rest_is_nam
         hurried = qr.shrink(**call | {"out": "late", "max_steps": 9}, max_bytes=1e6, minutes=1e-6)
     said = [record.message for record in caplog.records if record.levelno == logging.WARNING]
     assert "The baseline alone will take" in said[0] and outcomes(hurried)["static 32"] == "tried"
-    assert re.search("no time for sparse 80%, sparse 90%. Those would take about .* minutes=", caplog.messages[-1])
+    assert re.search("no time for sparse 80%; sparse 90%. Those would take about .* minutes=", caplog.messages[-1])
 
 
 def test_a_candidate_that_fails_is_reported_and_tried_again(again):

@@ -74,7 +74,7 @@ def not_tried(result: ShrinkResult) -> str:
         return took
     needed = sum(attempt.needs_seconds or 0 for attempt in left)
     return (
-        f"{took} It had no time for {', '.join(attempt.name for attempt in left)}. Those would take about "
+        f"{took} It had no time for {'; '.join(attempt.name for attempt in left)}. Those would take about "
         f"{math.ceil(needed / 60):,} min more: repeat it with minutes="
         f"{math.ceil(_MORE_TIME * (result.seconds + needed) / 60)}, and it goes on from here."
     )
@@ -103,8 +103,13 @@ def unproven_student(result: ShrinkResult, folder: Path) -> list[str]:
     def drops(model: CandidateModel) -> list[float]:
         return sorted(-metric.scale * metric.merit(end) for end in model.change.interval or [model.change.value] * 2)
 
+    def is_undecided(model: CandidateModel) -> bool:
+        least, most = drops(model)
+        is_vague = most - least > 2 * max_drop
+        return estimated_drop(model, metric) <= max_drop or (is_vague and least <= max_drop)
+
     small = [model for model in result.models if _FAR_SMALLER * model.size < winner.size]
-    unproven = [model for model in small if model.misses == ["max_drop"] and drops(model)[0] <= max_drop]
+    unproven = [model for model in small if model.misses == ["max_drop"] and is_undecided(model)]
     if not unproven:
         return []
     student = min(unproven, key=lambda model: estimated_drop(model, metric))

@@ -118,7 +118,9 @@ def _task(task: Result) -> Html:
         chosen = chosen_model(study)
         if study.winner and chosen:
             score = with_interval(**study.winner.score.to_dict())
-            rows.append([f"our {name}", score, megabytes(chosen.size), speed(chosen.examples_per_second)])
+            # A resumed search times the baseline anew, so only the ratio belongs beside the baseline's row.
+            throughput = chosen.speedup * first.baseline.examples_per_second
+            rows.append([f"our {name}", score, megabytes(chosen.size), speed(throughput)])
     score = with_interval(**first.baseline.score.to_dict())
     rows.append(["baseline", score, megabytes(first.baseline.size), speed(first.baseline.examples_per_second)])
     remarks = []
@@ -132,7 +134,7 @@ def _task(task: Result) -> Html:
             remarks.append(f"No model of our search is both as accurate as {name} and as small.")
     left = [attempt.name for attempt in first.tried if attempt.needs_seconds]
     if left:
-        remarks.append(f"The search for the smallest had no time for {', '.join(left)}.")
+        remarks.append(f"The search for the smallest had no time for {'; '.join(left)}.")
     baseline_minutes = (first.baseline_seconds or 0) / 60
     lead = (
         f"{first.model.name}, chosen on {first.data.validation_rows:,} validation rows and scored on "
