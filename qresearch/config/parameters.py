@@ -422,7 +422,7 @@ class PruningParameters(Parameters):
     embedding_bits: float | None = _field(
         None,
         number("from 0.5 to 4", lambda value: 0.5 <= value <= 4),
-        "Quantize the word embeddings before pruning in training, and freeze them: the bits for a rare token's weights",
+        "Quantize and freeze the word embeddings before pruning: the bits for a rare token's weights",
         see="native.md#smaller-embeddings",
     )
     prune_start: float = _field(0.05, SHARE, "The share of the steps before the masks start to change")
