@@ -23,7 +23,7 @@ def _park_threads() -> None:
 
 # %% ../../nbs/api/config/threads.ipynb #60bdbca9
 # GNU's OpenMP (Linux) counts spins, 300,000 by default. LLVM's and Intel's (macOS, Windows) count milliseconds, 200.
-_SHORT_SPINS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+_SHORT_SPINS = {"GOMP_SPINCOUNT": "100", "KMP_BLOCKTIME": "0"}
 
 
 def shorten_spins() -> None:

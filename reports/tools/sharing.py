@@ -22,7 +22,7 @@ import torch
 {after}
 from transformers import BertConfig, BertModel
 
-model = BertModel(BertConfig(1000, hidden_size=384, num_hidden_layers=6, intermediate_size=1536))
+model = BertModel(BertConfig(vocab_size=1000, hidden_size=384, num_hidden_layers=6, intermediate_size=1536))
 optimizer, tokens = torch.optim.AdamW(model.parameters(), fused=True), torch.randint(1000, (32, 14))
 
 
