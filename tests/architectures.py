@@ -3,6 +3,7 @@
 import re
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from qresearch.models.architectures import ARCHITECTURES
 from qresearch.models.toys import save_toy, toy_texts
 
 PAGE = Path(__file__).parents[1] / "docs" / "architectures.md"
+ROW = re.compile(r"^\| (?!`model_type`)(`.*`) \| (.*) \| (.*) \|\n", re.MULTILINE)
 GROUPED = {"num_key_value_heads": 2, "head": "causal"}
 RELATIVE = {"relative_attention": True, "position_buckets": 16, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}
 MODELS = dict.fromkeys(ARCHITECTURES, {}) | {
@@ -41,8 +43,8 @@ MODELS = dict.fromkeys(ARCHITECTURES, {}) | {
 }
 
 
-def row_for(name, folder):
-    """A line of the table. Whatever is not refused beforehand must work, and stay near its float model."""
+def outcome_for(name, folder):
+    """How it trains, and its ONNX graph. Whatever is not refused beforehand must work, and stay near its float model."""
     texts, causal = toy_texts(60), MODELS[name].get("head") == "causal"
     rows = pd.DataFrame({"text": [f"{at} {text}" for at, text in enumerate(texts)]})
     task = {"objective": "clm"} if causal else {}
@@ -50,13 +52,12 @@ def row_for(name, folder):
     given = task | {"model": save_toy(folder / "toy", name, **MODELS[name]), "max_steps": 2, "max_length": 32}
     given |= {"max_new_tokens": 4} if causal else {"head_start": "random"}
     given |= {"sparsity": 0.5, "pruning": "sparsegpt", "sparsity_curve": [], "precision": "fp32", "out": folder / "run"}
-    cells = [f"`{name}`", "`clm`" if causal else "classification"]
     try:
         experiment, graph = qr.Experiment(**given, quantize="int8,int4"), None
     except qr.InputError as error:
         reason = re.sub(r" \(.*", "", str(error).replace(given["model"], "it")).removesuffix(". Use bnb8, nf4 or fp4.")
         if " as int8: " not in reason:
-            return f"| {' | '.join(cells)} | Refused: {reason.split('. ')[0]} | | |"
+            return f"Refused: {reason.split('. ')[0]}", "None"
         experiment, graph = qr.Experiment(**given, quantize="none"), f"Refused: {reason.partition(' as int8: ')[2]}"
     run = experiment.measure()
     variants, sparse = run.result["variants"], qr.load(run, "sparse")
@@ -65,19 +66,30 @@ def row_for(name, folder):
     for variant, tolerance in {} if graph else {"int8": 0.05, "int4": 0.3}.items():
         assert variants[variant]["sparsity"] >= 0.499 and qr.load(run, variant).predict(texts[:2])
         np.testing.assert_allclose(*(variants[each]["metrics"]["loss"] for each in (variant, "sparse")), tolerance)
-    cells += [variants["dense"]["path"].capitalize(), "Yes"]
-    return f"| {' | '.join(cells)} | {graph or ('Hand-written' if is_written(sparse.model) else 'Traced')} |"
+    return variants["dense"]["path"].capitalize(), graph or ("Hand-written" if is_written(sparse.model) else "Traced")
 
 
 def documented():
-    return {found[1]: found[0] for found in re.finditer(r"^\| `([\w-]+)` \|.*", PAGE.read_text(), re.MULTILINE)}
+    """The outcome of each architecture in the manual's table."""
+    outcomes = {}
+    for names, training, graph in ROW.findall(PAGE.read_text()):
+        outcomes |= dict.fromkeys(re.findall(r"`(.*?)`", names), (training, graph))
+    return outcomes
+
+
+def write_table(outcomes):
+    """Architectures with the same outcome share a row."""
+    groups = defaultdict(list)
+    for name in MODELS:
+        if name in outcomes:
+            groups[outcomes[name]].append(f"`{name}`")
+    rows = "".join(f"| {', '.join(names)} | {training} | {graph} |\n" for (training, graph), names in groups.items())
+    PAGE.write_text(ROW.sub("", PAGE.read_text()).replace("--- |\n", "--- |\n" + rows, 1))
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or MODELS:
         with tempfile.TemporaryDirectory() as scratch:
-            print(row := row_for(name, Path(scratch)))
-        lines = "\n".join(line for each in MODELS if (line := (documented() | {name: row}).get(each)))
-        PAGE.write_text(
-            re.sub(r"(?<=--- \|\n)(\| `.*\n)*", lambda _, lines=lines: lines + "\n", PAGE.read_text(), count=1)
-        )
+            outcome = outcome_for(name, Path(scratch))
+        print(name, *outcome, sep=": ")
+        write_table(documented() | {name: outcome})

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from architectures import MODELS, documented, row_for
+from architectures import MODELS, documented, outcome_for
 
 from qresearch.backends.onnx.export import onnx_model
 from qresearch.models.toys import toy_model
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ("modernbert", "mixtral"))) for name in MODELS]
 )
 def test_an_architecture_does_what_the_manual_says(name, tmp_path):
-    assert row_for(name, tmp_path) == documented()[name]
+    assert outcome_for(name, tmp_path) == documented()[name]
 
 
 @pytest.mark.parametrize("name", ["qwen2", "mistral"])
