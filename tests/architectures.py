@@ -44,7 +44,7 @@ MODELS = dict.fromkeys(ARCHITECTURES, {}) | {
 
 
 def outcome_for(name, folder):
-    """How it trains, and its ONNX graph. Whatever is not refused beforehand must work, and stay near its float model."""
+    """How it trains, and its ONNX graph. What is not refused beforehand must work, and stay near its float model."""
     texts, causal = toy_texts(60), MODELS[name].get("head") == "causal"
     rows = pd.DataFrame({"text": [f"{at} {text}" for at, text in enumerate(texts)]})
     task = {"objective": "clm"} if causal else {}
