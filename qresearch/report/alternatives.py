@@ -122,8 +122,8 @@ def choice_figure(result: ShrinkResult, named: list[CandidateModel]) -> Html:
         return model.speedup if by_speed else model.size / 1e6, estimated_drop(model, metric)
 
     def label(model: CandidateModel) -> str:
-        other = f"{megabytes(model.size)} MB" if by_speed else f"{times(model.speedup)} the speed"
-        return f"{'winner: ' if model is winner else ''}{model_name(model)}\n{other}"
+        role = "winner: " if model is winner else ""
+        return f"{role}{model_name(model)}\n{megabytes(model.size)} MB, {times(model.speedup)} the speed"
 
     origin = (1 if by_speed else baseline.size / 1e6, 0)
     drops = [0, max_drop or 0, *(place(model)[1] for model in named), *(model.at_worst or 0 for model in named)]
@@ -133,10 +133,11 @@ def choice_figure(result: ShrinkResult, named: list[CandidateModel]) -> Html:
     in_view = [model for model in others if top < place(model)[1] < bottom]
     met = [place(model) for model in in_view if not model.misses]
     missed = [place(model) for model in in_view if model.misses]
+    bounds = [(place(model)[0], model.at_worst) for model in named if model.at_worst is not None]
 
     def draw(axes: Axes) -> None:
         if max_drop is not None:
-            axes.axhspan(top, max_drop, color=PALETTE[2], alpha=0.1, linewidth=0, label=f"max_drop={max_drop:g}")
+            axes.axhspan(top, max_drop, color=PALETTE[2], alpha=0.1, linewidth=0, label=f"within max_drop={max_drop:g}")
         if met:
             axes.plot(*zip(*met, strict=True), "o", color="grey", markersize=4, label="met the budget")
         if missed:
@@ -154,9 +155,13 @@ def choice_figure(result: ShrinkResult, named: list[CandidateModel]) -> Html:
             axes.legend(
                 loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=9, columnspacing=1, handletextpad=0.3
             )
-        name_points(axes, {label(model): place(model) for model in named} | {"baseline": origin})
+        name_points(
+            axes, {label(model): place(model) for model in named} | {"baseline": origin}, [*met, *missed, *bounds]
+        )
 
-    caption = "Higher is better. A line reaches down to the upper bound on a model's drop."
+    caption = "Each mark is a model, on the validation set; those nearer the top lose less."
+    if max_drop is not None:
+        caption += " A line reaches down to the upper bound on a model's drop, which has to stay in the green."
     if len(in_view) < len(others):
         caption += f" Out of view: {len(others) - len(in_view)} of the other candidates."
     x = "speed (times the baseline's)" if by_speed else "size (MB)"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..objectives.table import report_of
 from .abstention import coverage_sentence
-from .page import Html, bullets, headline, join, note, table, tag
+from .page import Html, bullets, headline, join, note, on_demand, table, tag
 from .shipping import shipping, variant_to_ship
 from qresearch.report.style import (
     change_cell,
@@ -165,7 +165,7 @@ def _costs(result: RunResult) -> Html:
         sparsities = [f"{variant.sparsity:.0%}", f"{variant.model_sparsity:.0%}"]
         rows.append([name, speed(variant.examples_per_second), latency, *sparsities])
     header = ["variant", "throughput (rows/s)", "latency (ms)", "sparsity of the blocks", "of all weights"]
-    return tag("details", tag("summary", "Throughput, latency and sparsity"), table(header, rows))
+    return on_demand("Throughput, latency and sparsity", table(header, rows))
 
 
 def all_scores(result: RunResult) -> Html:

@@ -13,8 +13,8 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from ..objectives.table import report_of
-from .page import Html, bullets, join, table, tag
-from .style import error_bars, figure, look, megabytes, points, score_label, speed
+from .page import Html, bullets, join, on_demand, table
+from .style import error_bars, figure, legend_above, look, megabytes, points, score_label, speed
 from ..results.run import RunResult, split_name
 from ..results.variants import CascadeStats, Quantization, QuantizedLayer, Structure, WeightCounts
 
@@ -31,6 +31,7 @@ def _score_against(result: RunResult, positions: dict[str, float], label: str, c
             error_bars(axes, *point, metric, label=name, linestyle="none", **look(name))
         axes.set_xlim(0, 1.15 * max(positions.values()))
         axes.margins(y=0.25)
+        legend_above(axes)
 
     return figure(draw, caption, label, score_label(metric))
 
@@ -150,7 +151,7 @@ def _sensitivities(name: str, layers: dict[str, QuantizedLayer]) -> Html:
     shown, rest = table(header, rows[:_LAYERS_SHOWN]), rows[_LAYERS_SHOWN:]
     if not rest:
         return shown
-    return join([shown, tag("details", tag("summary", f"The other {len(rest)} layers"), table(header, rest))])
+    return join([shown, on_demand(f"The other {len(rest)} layers", table(header, rest))])
 
 
 def cascade_sentence(stats: CascadeStats) -> str:

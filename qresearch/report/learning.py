@@ -30,7 +30,7 @@ from ..results.training import Training
 
 # %% ../../nbs/api/report/learning.ipynb #7c2e1427
 def why_this_model(choice: ModelChoice, metric: Metric) -> Html:
-    reason = tag("p", f"The model is {choice.model} ({choice.megabytes} MB), since {choice.reason}.")
+    reason = tag("p", f"The model is {choice.model} (a download of {choice.megabytes} MB), since {choice.reason}.")
     if not choice.trials:
         return reason
     rows = [

@@ -23,7 +23,7 @@ from qresearch.report.compression import (
 )
 from .evidence import balance, lengths, show_evidence
 from .learning import how_it_was_chosen, learning_curves, starting_score, why_this_model
-from .page import Html, Report, bullets, how_to_repeat, join, note, section, table, tag
+from .page import Html, Report, bullets, how_to_repeat, join, note, on_demand, section, table, tag
 from .style import change_cell, kilobytes, megabytes, score_cell, score_header, side_by_side
 from ..results.run import RunResult, split_name
 
@@ -132,7 +132,7 @@ def _repeat(result: RunResult) -> Html:
     registered = note(f"Register these first: {', '.join(result.code)}.") if result.code else ""
     repeat = how_to_repeat(repeat_call(result.config), facts | result.environment)
     parameters = table(["parameter", "value"], [[name, repr(value)] for name, value in result.config.items()], "prose")
-    return join([registered, repeat, tag("details", tag("summary", "Every parameter"), parameters)])
+    return join([registered, repeat, on_demand("Every parameter", parameters)])
 
 # %% ../../nbs/api/report/run.ipynb #b311d032
 def run_report(result: RunResult, predictions: list[dict[str, Any]], path: Path) -> Report:

@@ -36,6 +36,8 @@ def shipping(result: RunResult, folder: Path) -> Html:
         commands += "\nqresearch serve OUT"
     parts = [tag("p", f"The {variant} model is in {shown(folder / variant)}. {purpose}:"), tag("pre", commands)]
     if len(result.variants) > 1:
-        others = ", ".join(name for name in result.variants if name != variant)
-        parts.append(tag("p", f"That choice looks at no score. For another model, --variant takes {others}."))
+        others = " or ".join(name for name in result.variants if name != variant)
+        parts.append(
+            tag("p", f"Test scores played no part in that choice. To ship another variant, give --variant {others}.")
+        )
     return join(parts)

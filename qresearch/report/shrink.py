@@ -25,9 +25,22 @@ from qresearch.report.alternatives import (
 )
 from .answer import against_original, effect
 from .compression import cascade_sentence
-from .page import Html, Report, bullets, headline, how_to_repeat, join, note, section, table, tag
+from .glossary import glossary
+from qresearch.report.page import (
+    Html,
+    Report,
+    bullets,
+    headline,
+    how_to_repeat,
+    join,
+    note,
+    on_demand,
+    section,
+    table,
+    tag,
+)
 from .run import repeat_call
-from .style import change_cell, megabytes, metric_name, points, score_cell, side_by_side, speed, times
+from .style import change_cell, megabytes, metric_name, points, score_cell, speed, times
 from ..results.run import split_name
 from ..results.studies import CandidateModel, Limits, ShrinkResult
 
@@ -129,7 +142,10 @@ def unproven_student(result: ShrinkResult, folder: Path) -> list[str]:
 def _other_scores(result: ShrinkResult, winner: CandidateModel) -> str:
     "A budget for one metric can hide a drop in another."
     changes = []
-    for name, value in result.baseline.metrics.items():
+    scores = dict(result.baseline.metrics)
+    if "macro_f1" in scores and scores.get("f1") == scores["macro_f1"]:  # As with more than two classes.
+        del scores["f1"]
+    for name, value in scores.items():
         if name != result.budget.metric and name in winner.metrics:
             metric = result.metric_named(name)
             before, after = points(value, metric=metric), points(winner.metrics[name], metric=metric)
@@ -168,11 +184,11 @@ def _answer(result: ShrinkResult, folder: Path) -> Html:
     method += (
         f", where the baseline has {speed(result.reference.examples_per_second)} rows/s." if result.reference else "."
     )
-    if result.references:
-        method += " The rows below the baseline are cheap reference models."
+    names = [model_name(winner)] if winner else []
+    terms = glossary([*names, "baseline", *result.references])
     notes = [*result.notes, result.without_engine] if result.without_engine else result.notes
     other_scores = _other_scores(result, winner) if winner else ""
-    return join([*parts, tag("p", not_tried(result)), note(other_scores + method), bullets(notes)])
+    return join([*parts, terms, note(other_scores + method), bullets(notes)])
 
 # %% ../../nbs/api/report/shrink.ipynb #42378a37
 _CHOICE_HEADER = ["model", "MB", "speed", "drop", "upper bound", "why it lost"]
@@ -196,21 +212,19 @@ def _rules(result: ShrinkResult) -> str:
     budget = result.budget
     sentences = [f"The choice was made on {result.data.validation_rows:,} validation rows, not on the test set."]
     if budget.max_drop is not None:
+        unit = "points of " if result.main_metric.higher_is_better else ""
         sentences.append(
-            f"The {'smallest' if budget.prefer == 'size' else 'fastest'} model wins whose upper bound is within "
-            f"max_drop. That bound is its estimated drop plus {budget.margin:g} × the standard error."
+            f"A model's drop is the {unit}{metric_name(budget.metric)} that it loses there, and the upper bound adds "
+            f"{budget.margin:g} × the standard error. Of the models whose upper bound is within max_drop, the "
+            f"{'smallest' if budget.prefer == 'size' else 'fastest'} wins."
         )
     else:
         sentences.append("The model with the smallest drop wins, of those within the limits.")
     if budget.max_drop is not None and budget.min_precision is not None:
-        sentences.append("So must be the upper bound on the points of coverage that it loses.")
+        sentences.append("The upper bound on the points of coverage that it loses must be within max_drop too.")
     if budget.min_speedup is not None:
         sentences.append(f"A model had to beat min_speedup by {5 * budget.margin:g}%.")
     return " ".join(sentences)
-
-
-def _on_demand(summary: str, *content: object) -> Html:
-    return tag("details", tag("summary", summary), *content)
 
 
 def _all_models(result: ShrinkResult, folder: Path) -> Html:
@@ -220,13 +234,14 @@ def _all_models(result: ShrinkResult, folder: Path) -> Html:
         *facts, why = _choice_row(model_name(model), model, result)
         rows.append([*facts, agreement, why, f"{model.run}/{model.variant}"])
     header = [*_CHOICE_HEADER[:-1], "agreement", _CHOICE_HEADER[-1], "folder"]
+    terms = glossary(map(model_name, result.models))
     lead = f"Agreement is with the baseline. Each folder is in {shown(folder)}, and can be exported and served."
-    return _on_demand(f"All {len(rows)} models", table(header, rows, "prose"), note(lead))
+    return on_demand(f"All {len(rows)} models", table(header, rows, "prose"), note(lead), terms)
 
 
 def _choice(result: ShrinkResult, folder: Path) -> Html:
     if not result.models:
-        return Html()
+        return tag("p", not_tried(result))
     winner = chosen_model(result)
     named = {f"{role}: {model_name(model)}": model for role, model in alternatives(result).items()}
     rows = []
@@ -236,13 +251,14 @@ def _choice(result: ShrinkResult, folder: Path) -> Html:
         named = {f"nearest: {model_name(model)}": model for model in nearest_models(result)}
     rows += [_choice_row(name, model, result) for name, model in named.items()]
     parts = [tag("p", _rules(result)), table(_CHOICE_HEADER, rows, "prose")]
-    parts += [tag("p", cascade_sentence(model.cascade)) for model in named.values() if model.cascade]
-    parts.append(side_by_side(choice_figure(result, list(named.values()))))
+    parts.append(glossary(map(model_name, named.values())))
+    parts += [note(cascade_sentence(model.cascade)) for model in named.values() if model.cascade]
+    parts.append(choice_figure(result, list(named.values())))
     if named:
         folders = {name: folder / model.run / model.variant for name, model in named.items()}
         commands = [f"# {name}\n{_shipping(result, place)}" for name, place in folders.items()]
         parts += [tag("p", "To ship one of these:"), tag("pre", "\n\n".join(commands))]
-    return join([*parts, _all_models(result, folder)])
+    return join([*parts, tag("p", not_tried(result)), _all_models(result, folder)])
 
 
 def shrink_report(result: ShrinkResult, path: Path) -> Report:
@@ -256,7 +272,7 @@ def shrink_report(result: ShrinkResult, path: Path) -> Report:
     sections = {
         "answer": _answer(result, path.parent),
         "models": section("The alternatives" if result.winner else "The nearest", _choice(result, path.parent)),
-        "tried": _on_demand(
+        "tried": on_demand(
             "The candidates, in their order", table(["candidate", "outcome", "seconds"], tried, "prose")
         ),
         "repeat": section("Repeat this search", how_to_repeat(call, result.environment)),

@@ -107,7 +107,9 @@ def speed(throughput: float) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:,.{2 if ratio < 10 else 1}f}×"
+    if ratio >= 100:
+        return f"{ratio:,.0f}×"
+    return f"{ratio:.{2 if ratio < 10 else 1}f}×"
 
 # %% ../../nbs/api/report/style.ipynb #9b1e6fd4
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#8C6D31", "#882255")
