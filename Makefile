@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow test-gpu notebooks llama tools lab export lessons docs lint reports
+.PHONY: demo test test-slow test-site test-gpu notebooks llama tools lab export lessons docs lint reports
 
 demo: $(READY)  ## Train on the bundled sample task, and print the path of the report
 	@$(BIN)/qresearch train --task sample
@@ -20,6 +20,9 @@ test: $(READY)  ## Lint, the source notebooks, and the quick tests
 
 test-slow: $(READY)  ## The other tests
 	$(PYTEST) -m slow
+
+test-site: docs  ## Whether each page of the site fits a phone and a laptop, in Chromium
+	$(BIN)/python tests/widths.py build/site
 
 test-gpu: $(READY)  ## The tests of devices, on a real one: make test-gpu DEVICE=mps
 	$(BIN)/pytest -q tests/test_devices.py tests/test_cuda.py --device $(or $(DEVICE),cuda)
@@ -66,12 +69,12 @@ export: $(READY)  ## After editing a notebook under nbs/api
 lessons: $(READY)  ## Store the lessons' outputs anew, or some: make lessons ONLY=nbs/api/sparsity
 	$(BIN)/python tests/run_notebooks.py --save $(ONLY)
 
-docs: $(READY) .venv/quarto/run  ## The site, in build/site
-	$(BIN)/python site/build.py .venv/quarto/run
-	$(BIN)/python site/check_links.py build/site
+docs: $(READY) .venv/quarto/run  ## The site, in build/site, or some pages: make docs ONLY=docs/shrink.md
+	$(BIN)/python site/build.py .venv/quarto/run $(ONLY)
+	$(if $(ONLY),,$(BIN)/python site/check_links.py build/site)
 
-reports: $(READY)  ## Remake every report, or one: make reports ONLY=rte
-	$(BIN)/python reports/make.py $(ONLY)
+reports: $(READY)  ## Render the published reports from reports/results
+	$(BIN)/python -m reports.make
 
 # conda-forge's Quarto finds its parts only in an activated environment, so a script stands for either build.
 .venv/quarto/run: | $(READY)

@@ -1,7 +1,7 @@
 project:
   type: website
   output-dir: ../site
-  resources: [LICENSE, reports/*.html, reports/*.svg]
+  resources: [LICENSE, reports/*.html, reports/*.svg, copy_buttons.js]
 
 website:
   title: qresearch

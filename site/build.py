@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -21,7 +20,6 @@ from nbdev.showdoc import show_doc
 from search_index import complete_index
 
 import qresearch
-from qresearch.report.page import STYLE
 
 ROOT = Path(__file__).resolve().parents[1]
 SOURCE = ROOT / "build/site-source"
@@ -47,6 +45,7 @@ QUALIFIERS = r"(?<![\w`/])(?:[a-z_]+\.)+(?=[A-Z]|ndarray)"  # Stripped from sign
 SCREEN_LINES = 36  # A longer cell would push the prose off the screen, so it starts folded.
 TUTORIALS = [f"nbs/tutorials/{name}.ipynb" for name in ("from_names", "by_hand", "own_method")] + ["nbs/index.ipynb"]
 REPORT_LINKS = '<nav class="qresearch"><a href="../index.html">Home</a> / <a href="../gallery.html">Reports</a></nav>'
+COPY_BUTTONS = '<script src="../copy_buttons.js"></script>'
 
 
 def write(page: str, text: str) -> str:
@@ -169,14 +168,15 @@ def api_pages(lessons: list[Path]) -> Iterator[str]:
 
 
 def copy_report(name: str) -> None:
-    "In today's style, and with links back to the site."
+    "With links back to the site, and buttons that copy its commands."
     page = (ROOT / f"reports/{name}.html").read_text(encoding="utf-8")
-    before, after = page.partition("<style>")[0], page.partition("</style>")[2]
-    write(f"reports/{name}.html", f"{before}<style>{STYLE}</style>{REPORT_LINKS}{after}")
+    page = page.replace("<body>", f"<body>{REPORT_LINKS}").replace("</body>", f"{COPY_BUTTONS}</body>")
+    write(f"reports/{name}.html", page)
 
 
 def gallery() -> str:
-    reports = runpy.run_path(str(ROOT / "reports/make.py"))["REPORTS"]
+    sys.path.append(str(ROOT))  # reports/ is not installed.
+    reports = import_module("reports.make").REPORTS
     for name in reports:
         copy_report(name)
     for picture in (ROOT / "reports").glob("*.svg"):
@@ -185,19 +185,25 @@ def gallery() -> str:
     return write("gallery.md", titled("Reports", "\n".join(["| Report | What it shows |", "| --- | --- |", *rows])))
 
 
-def main(quarto: str) -> None:
+def manual_pages() -> list[str]:
+    "In the order of the README's table."
+    table = (ROOT / "README.md").read_text(encoding="utf-8").partition("## Manual")[2]
+    return list(dict.fromkeys(re.findall(r"\(((?:docs/)?\w+\.md)", table)))
+
+
+def main(quarto: str, *only: str) -> None:
+    "Render all pages, or `only` these. The README is index.md."
     for folder in (SOURCE, SITE):
         shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "site", SOURCE, ignore=shutil.ignore_patterns("*.py", "*.md", "__pycache__"))
     shutil.copy(ROOT / "LICENSE", SOURCE)
     copy_markdown("README.md", "index.md")
     gallery()
-    table = (ROOT / "README.md").read_text(encoding="utf-8").partition("## Manual")[2]
     chapters = {title: chapter(*where) for title, where in CHAPTERS.items()}
     listing = "\n\n".join(f"## {title}\n\n{contents(paths)}" for title, paths in chapters.items())
     sidebars = {
         "Tutorials": [copy_notebook(ROOT / path) for path in TUTORIALS],
-        "Manual": [copy_markdown(path) for path in dict.fromkeys(re.findall(r"\(((?:docs/)?\w+\.md)", table))],
+        "Manual": [copy_markdown(path) for path in manual_pages()],
         "Lessons": [write("lessons.md", titled("Lessons", listing))]
         + [{"section": title, "contents": list(map(copy_notebook, paths))} for title, paths in chapters.items()],
         "API": list(api_pages([path for paths in chapters.values() for path in paths])),
@@ -207,7 +213,8 @@ def main(quarto: str) -> None:
         {"title": title, "collapse-level": 1, "contents": pages} for title, pages in sidebars.items()
     ]
     write("_quarto.yml", yaml.safe_dump(settings))
-    subprocess.run([quarto, "render", SOURCE], check=True)
+    for target in [SOURCE / page for page in only] or [SOURCE]:
+        subprocess.run([quarto, "render", target], check=True)
     complete_index(SITE)
 
 

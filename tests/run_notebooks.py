@@ -21,7 +21,8 @@ os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1", 
 LIBRARIES = """execnb.shell nbdev.clean peft transformers.trainer transformers.models.bert.modeling_bert datasets
     kernels matplotlib.pyplot matplotlib.backends.backend_svg scipy.stats sklearn.metrics onnx onnxruntime"""
 ROOT = Path(__file__).resolve().parents[1] / "nbs"
-LESSONS = ("data", "models", "native", "objectives", "quantization", "runs", "sparsity", "training", "tutorials")
+LESSONS = ("data", "models", "native", "objectives", "quantization", "runs", "sparsity", "training")
+LESSONS += ("tutorials", "index.ipynb")
 PASSING = re.compile(r"/(tmp|home|root|Users)/|\b0x[0-9a-f]{6}|\d:\d\d:\d\d")  # Paths, addresses and times.
 
 

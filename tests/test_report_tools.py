@@ -9,7 +9,6 @@ from datasets import Dataset
 from helpers import spec_for
 
 import qresearch as qr
-from qresearch.config.files import read_json
 from qresearch.data.task import inputs_of
 from qresearch.models.networks import Classifier
 from qresearch.models.patches import make_portable
@@ -25,7 +24,7 @@ from reports.tools.pruning_page import holds_until
 from reports.tools.resampling import Pool, holding_rates
 from reports.tools.runtimes import RUNTIMES, open_runtime, save_traced
 from reports.tools.scoreboard import _kept
-from reports.tools.scoreboard_page import REPORTS, STORED, is_matched, scoreboard_report
+from reports.tools.scoreboard_page import is_matched
 from reports.tools.tiny_page import _simpler
 
 
@@ -118,9 +117,3 @@ def test_the_tiny_report_names_a_simpler_model_that_scores_higher():
     assert _simpler(shipped, "embbert") == "A simpler model scores higher: static, with 92.0 in 200 kB."
     del shipped["static"]
     assert _simpler(shipped, "embbert") == "No simpler model scores above the best embbert."
-
-
-def test_the_published_scoreboard_is_that_of_its_stored_results():
-    rendered = scoreboard_report(read_json(STORED), Path("scoreboard.html"))
-    published = (REPORTS / "scoreboard.html").read_text(encoding="utf-8")
-    assert [name for name, part in rendered.sections.items() if part not in published] == []

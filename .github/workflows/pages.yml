@@ -19,7 +19,7 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: constraints.txt
-      - run: make docs
+      - run: make test-site
       - uses: actions/upload-pages-artifact@v3
         with:
           path: build/site

@@ -1,27 +1,16 @@
-"""The scoreboard's report, from its stored results alone.
+"""The scoreboard's report, from its results alone."""
 
-    python -m reports.tools.scoreboard_page [runs/scoreboard/scoreboard.json]
-
-renders the published pages from reports/results/scoreboard.json, after replacing that by the given file.
-"""
-
-import base64
-import shutil
 import statistics
-import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-from qresearch.config.files import Result, read_json, write_text
+from qresearch.config.files import Result
 from qresearch.report.alternatives import chosen_model, model_name
+from qresearch.report.glossary import glossary
 from qresearch.report.page import Html, Report, bullets, headline, how_to_repeat, join, note, section, table, tag
-from qresearch.report.shrink import shrink_report
-from qresearch.report.style import change_cell, megabytes, metric_name, speed, times, with_interval
-from qresearch.results.studies import ShrinkResult
+from qresearch.report.style import change_cell, megabytes, metric_name, score_cell, speed, times, with_interval
+from qresearch.results.studies import CandidateModel, ShrinkResult
 from reports.tools.resampling import PREFERENCES
-
-REPORTS = Path(__file__).parents[1]
-STORED = REPORTS / "results" / "scoreboard.json"
-EXAMPLE = "banking77"  # The task whose search is published as shrink.html.
 
 
 def is_matched(rival: Result, models: list[Result]) -> bool:
@@ -32,117 +21,153 @@ def is_matched(rival: Result, models: list[Result]) -> bool:
     )
 
 
-def _study(task: Result, preference: str) -> ShrinkResult:
+def study_of(task: Result, preference: str) -> ShrinkResult:
     return ShrinkResult(**task["studies"][preference])
 
 
-def _gains(study: ShrinkResult) -> tuple[float, float]:
-    "Times smaller, and times as fast. A search without a winner leaves the baseline."
-    winner = chosen_model(study)
-    return (study.baseline.size / winner.size, winner.speedup) if winner else (1, 1)
+@dataclass(frozen=True)
+class Outcome:
+    "What a search found. One without a `winner` leaves the baseline."
+
+    winner: CandidateModel | None
+    size: int
+    smaller: float
+    faster: float
+
+    @property
+    def folder(self) -> Path | None:
+        return Path(self.winner.run, self.winner.variant) if self.winner else None
+
+    @property
+    def held(self) -> bool:
+        "Whether there is a winner, and it kept the budget on the test set."
+        return self.winner is not None and not self.winner.misses
+
+
+def outcome(task: Result, preference: str) -> Outcome:
+    study = study_of(task, preference)
+    chosen = chosen_model(study)
+    if chosen is None:
+        return Outcome(None, study.baseline.size, 1, 1)
+    # The search for speed may have timed a model again. It keeps the speed that the search for size gave it.
+    for earlier in study_of(task, "size").models:
+        if (earlier.run, earlier.variant) == (chosen.run, chosen.variant):
+            chosen = earlier
+    return Outcome(study.winner, chosen.size, study.baseline.size / chosen.size, chosen.speedup)
 
 
 def summary(result: Result) -> Result:
     "The headline figures, by preference."
     figures = {}
     for preference in PREFERENCES:
-        studies = [_study(task, preference) for task in result["tasks"]]
-        smaller, faster = zip(*map(_gains, studies), strict=True)
+        outcomes = [outcome(task, preference) for task in result["tasks"]]
+        smaller = [each.smaller for each in outcomes]
+        faster = [each.faster for each in outcomes]
         held = [rates[preference]["ours"]["held"] for task in result["tasks"] for rates in task["holding"]]
         figures[preference] = {
             "smaller": {"median": statistics.median(smaller), "worst": min(smaller)},
             "faster": {"median": statistics.median(faster), "worst": min(faster)},
-            "met_on_test": sum(study.winner is not None and not study.winner.misses for study in studies),
+            "met_on_test": sum(each.held for each in outcomes),
             "held_at_worst": min((share for share in held if share is not None), default=None),
         }
     return figures
 
 
-def _winners(tasks: list[Result], preference: str) -> Html:
-    rows = []
-    for task in tasks:
-        study = _study(task, preference)
-        row: list[object] = [task["name"], "none"]
-        if study.winner:
-            change = change_cell(study.winner.difference)
-            if study.winner.misses:
-                change = join([change, " ", tag("b", "missed")])
-            row = [task["name"], model_name(study.winner), change, *map(times, _gains(study))]
-        rows.append(row)
-    return table(["task", "winner", "change on the test set", "smaller", "speed"], rows, "prose")
-
-
 def _verdict(result: Result) -> str:
     tasks, figures = result["tasks"], summary(result)
-    by_size, by_speed = figures["size"], figures["speed"]
-    budget = f"With max_drop={result['settings']['max_drop']:g}"
-    held = (
-        f"The budget held on the test set for {by_size['met_on_test']} of {len(tasks)} smallest models, and "
-        f"{by_speed['met_on_test']} of {len(tasks)} fastest."
-    )
+    smaller, faster = figures["size"]["smaller"], figures["speed"]["faster"]
+    max_drop = result["settings"]["max_drop"]
+    budget = f"Allowed to lose {max_drop:g} {'point' if max_drop == 1 else 'points'}"
     if len(tasks) == 1:
-        return (
-            f"{budget} on {tasks[0]['name']}, the only task of this run, the winner is "
-            f"{by_size['smaller']['worst']:,.1f} times smaller than its baseline, and has "
-            f"{times(by_size['faster']['worst'])} its speed. With prefer='speed' it has "
-            f"{times(by_speed['faster']['worst'])} that speed. {held}"
+        gains = (
+            f"{budget} on {tasks[0]['name']}, the only task measured, shrink makes a model {times(smaller['worst'])} "
+            f"smaller than its baseline, or one {times(faster['worst'])} as fast."
         )
-    return (
-        f"{budget} on {len(tasks)} tasks, the median winner is {by_size['smaller']['median']:,.1f} times smaller than "
-        f"its baseline, and the worst {by_size['smaller']['worst']:,.1f} times; the slowest has "
-        f"{times(by_size['faster']['worst'])} its speed. With prefer='speed' the median has "
-        f"{times(by_speed['faster']['median'])} that speed, and the worst {times(by_speed['faster']['worst'])}. {held}"
-    )
+    else:
+        gains = (
+            f"{budget}, shrink makes a model {times(smaller['median'])} smaller than its baseline at the median of "
+            f"{len(tasks)} tasks, and {times(smaller['worst'])} at worst. Asked for speed, it makes one "
+            f"{times(faster['median'])} as fast at the median, and {times(faster['worst'])} at worst."
+        )
+    held = figures["size"]["met_on_test"] + figures["speed"]["met_on_test"]
+    return f"{gains} On the test sets, the budget held in {held} of the {len(PREFERENCES) * len(tasks)} searches."
+
+
+def _winners(tasks: list[Result], preference: str, heading: str) -> Html:
+    rows = []
+    for task in tasks:
+        best = outcome(task, preference)
+        name, change = "none met the budget", Html()
+        if best.winner:
+            name, change = model_name(best.winner), change_cell(best.winner.difference)
+        if best.winner and not best.held:
+            change = join([change, " ", tag("b", "missed")])
+        rows.append([task["name"], name, change, times(best.smaller), times(best.faster)])
+    return table(["task", heading, "change in score", "smaller", "speed"], rows, "prose")
 
 
 def _answer(result: Result) -> Html:
     tasks = result["tasks"]
-    commands = "qresearch shrink --task TASK --max-drop 1 --out STUDY\nqresearch export STUDY OUT\nqresearch serve OUT"
+    winners = [outcome(task, preference).winner for task in tasks for preference in PREFERENCES]
+    commands = [
+        f"qresearch shrink --task reviews.csv --max-drop {result['settings']['max_drop']:g}",
+        "qresearch export runs/shrink-reviews shipped",
+        "qresearch serve shipped",
+    ]
+    method = (
+        "All figures are against the baseline. Changes are in points on the test set, with their paired 95% intervals. "
+        "Sizes count all of a model's files. Speed is throughput from text to label, on the CPU."
+    )
     return join(
         [
             headline(_verdict(result)),
-            _winners(tasks, "size"),
-            tag("p", "With prefer='speed':"),
-            _winners(tasks, "speed"),
-            note("Changes are in points, with their paired 95% intervals. To make and ship such a model:"),
-            tag("pre", commands),
+            _winners(tasks, "size", "smallest model"),
+            tag("p", "To make such a model from your own file, export it and serve it:"),
+            tag("pre", "\n".join(commands)),
+            tag("p", "With ", tag("code", "--prefer speed"), ", the fastest model within the budget wins:"),
+            _winners(tasks, "speed", "fastest model"),
+            note(method),
+            glossary(["baseline", *(model_name(winner) for winner in winners if winner)]),
         ]
     )
 
 
+def _our_rows(task: Result) -> list[list[object]]:
+    smallest, fastest = outcome(task, "size"), outcome(task, "speed")
+    outcomes = {"our smallest": smallest, "our fastest": fastest}
+    if smallest.folder == fastest.folder:
+        outcomes = {"our smallest and fastest": smallest}
+    return [
+        [tag("b", name), score_cell(best.winner.score), megabytes(best.size), times(best.faster)]
+        for name, best in outcomes.items()
+        if best.winner
+    ]
+
+
 def _task(task: Result) -> Html:
-    studies = {"smallest": _study(task, "size"), "fastest": _study(task, "speed")}
-    first = studies["smallest"]
-    rows: list[list[object]] = []
-    for name, study in studies.items():
-        chosen = chosen_model(study)
-        if study.winner and chosen:
-            score = with_interval(**study.winner.score.to_dict())
-            # A resumed search times the baseline anew, so only the ratio belongs beside the baseline's row.
-            throughput = chosen.speedup * first.baseline.examples_per_second
-            rows.append([f"our {name}", score, megabytes(chosen.size), speed(throughput)])
-    score = with_interval(**first.baseline.score.to_dict())
-    rows.append(["baseline", score, megabytes(first.baseline.size), speed(first.baseline.examples_per_second)])
+    study = study_of(task, "size")
+    baseline = study.baseline
+    rows = [*_our_rows(task), ["baseline", score_cell(baseline.score), megabytes(baseline.size), times(1)]]
     remarks = []
     for name, rival in task["rivals"].items():
         if "failed" in rival:
             remarks.append(f"{name} failed: {rival['failed']}")
             continue
-        rows.append([name, with_interval(**rival["score"]), megabytes(rival["ship_bytes"])])
-        rows[-1].append(speed(rival["examples_per_second"]))
+        speedup = rival["examples_per_second"] / baseline.examples_per_second
+        rows.append([name, with_interval(**rival["score"]), megabytes(rival["ship_bytes"]), times(speedup)])
         if not is_matched(rival, task["models"]):
             remarks.append(f"No model of our search is both as accurate as {name} and as small.")
-    left = [attempt.name for attempt in first.tried if attempt.needs_seconds]
-    if left:
-        remarks.append(f"The search for the smallest had no time for {'; '.join(left)}.")
-    baseline_minutes = (first.baseline_seconds or 0) / 60
-    lead = (
-        f"{first.model.name}, chosen on {first.data.validation_rows:,} validation rows and scored on "
-        f"{first.data.test_rows:,} test rows. The baseline took {baseline_minutes:.1f} minutes, and the search "
-        f"{first.seconds / 60 - baseline_minutes:.1f}."
+    baseline_minutes = (study.baseline_seconds or 0) / 60
+    method = (
+        f"The baseline is {study.model.name.rpartition('/')[2]}, at {speed(baseline.examples_per_second)} rows/s. It "
+        f"took {baseline_minutes:.0f} min, and the search for size {study.seconds / 60 - baseline_minutes:.0f} min. "
+        f"There are {study.data.validation_rows:,} validation rows and {study.data.test_rows:,} test rows."
     )
-    header = ["model", metric_name(first.budget.metric), "MB", "rows/s"]
-    return join([tag("h3", task["name"]), note(lead), table(header, rows, "prose"), bullets(remarks)])
+    left = sum(bool(attempt.needs_seconds) for attempt in study.tried)
+    if left:
+        method += f" The search had no time for {left} of its candidates."
+    header = ["model", metric_name(study.budget.metric), "MB", "speed"]
+    return tag("div", tag("h3", task["name"]), table(header, rows), bullets(remarks), note(method))
 
 
 def _holding(tasks: list[Result]) -> Html:
@@ -154,18 +179,15 @@ def _holding(tasks: list[Result]) -> Html:
     rows = []
     for task in tasks:
         for rates in task["holding"]:
-            by_size, by_speed = rates["size"], rates["speed"]
-            size = by_size["ours"]["median_cost"]
-            smaller = times(_study(task, "size").baseline.size / size) if size else ""
-            shares = [share(by_size["ours"]), share(by_speed["ours"]), share(by_size["plain"])]
-            rows.append([task["name"], f"{rates['rows']:,}", *shares, smaller])
+            shares = [rates["size"]["ours"], rates["speed"]["ours"], rates["size"]["plain"]]
+            rows.append([task["name"], f"{rates['rows']:,}", *map(share, shares)])
     lead = (
-        f"The choice among each task's models was repeated {tasks[0]['holding'][0]['rounds']} times, on rows drawn "
-        "from the validation and test sets, and judged on the rest of them. The table gives the share of those winners "
-        "that kept the budget. The plain rule takes the smallest model that keeps it on the drawn rows."
+        "A winner can meet the budget by luck. To see how often, the choice among each task's models was repeated "
+        f"{tasks[0]['holding'][0]['rounds']} times on rows drawn from the validation and test sets, and judged on the "
+        "other rows. This is the share of those winners that kept the budget. The last column shows what happens "
+        "without shrink's allowance for noise."
     )
-    header = ["task", "rows drawn", "smallest", "fastest", "plain rule", "median winner, smaller"]
-    return join([tag("p", lead), table(header, rows, "prose")])
+    return join([tag("p", lead), table(["task", "rows drawn", "smallest", "fastest", "smallest, no allowance"], rows)])
 
 
 def _method(result: Result) -> str:
@@ -182,7 +204,7 @@ def _method(result: Result) -> str:
     }
     sentences = [
         f"Each search had {time_given} and one seed. The search for speed reused the runs of that for size.",
-        "Sizes count all of a model's files. Speed is from text to label, on the CPU and on the validation set.",
+        "Models were chosen and timed on the validation set.",
         *(of_rivals[name] for name in settings["rivals"]),
     ]
     if settings["without"]:
@@ -195,26 +217,8 @@ def scoreboard_report(result: Result, path: Path) -> Report:
     repeat = how_to_repeat(f"{result['call']}.save()", result["environment"])
     sections = {
         "answer": _answer(result),
+        "tasks": section("Beside other classifiers", tag("div", *map(_task, tasks), class_="figures")),
         "holding": section("Does the budget hold?", _holding(tasks)),
-        "tasks": section("Beside other classifiers", *map(_task, tasks)),
         "repeat": section("Method", tag("p", _method(result)), repeat),
     }
     return Report("The scoreboard of shrink", sections, path)
-
-
-def publish() -> None:
-    "Render scoreboard.html, the example's shrink.html, and its plot as shrink.svg."
-    result = read_json(STORED)
-    print(scoreboard_report(result, REPORTS / "scoreboard.html").save())
-    (example,) = (task for task in result["tasks"] if task["name"] == EXAMPLE)
-    report = shrink_report(_study(example, "size"), Path(f"runs/shrink-{EXAMPLE}/report.html"))
-    print(report.save(REPORTS / "shrink.html"))
-    plot = report["models"].partition("base64,")[2].partition('"')[0]
-    write_text(REPORTS / "shrink.svg", base64.b64decode(plot).decode())
-
-
-if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        STORED.parent.mkdir(exist_ok=True)
-        shutil.copyfile(sys.argv[1], STORED)
-    publish()

@@ -1,6 +1,6 @@
 """An embedder's `int8`, beside sentence-transformers' own ONNX int8, on SciFact's texts and one thread.
 
-    OMP_NUM_THREADS=1 python reports/encoding_speed.py RUN PYTHON
+    OMP_NUM_THREADS=1 python -m reports.tools.encoding_speed RUN PYTHON
 
 PYTHON is that of an environment with `sentence-transformers[onnx]`, which asks for an older transformers than ours.
 """

@@ -1,6 +1,6 @@
 """A chat run's GGUF variants, beside stock `generate` on its dense model: one prompt at a time, and eight at once.
 
-python reports/generation_speed.py RUN
+python -m reports.tools.generation_speed RUN
 """
 
 import statistics

@@ -1,4 +1,7 @@
-"""The task of the chat report: Snips requests, each with its intent and slots as JSON."""
+"""A task for chat, in runs/snips-requests: Snips requests, each with its intent and slots as JSON.
+
+python -m reports.tools.snips_requests
+"""
 
 import json
 import random
