@@ -104,7 +104,7 @@ def test_the_benchmark_runs_every_contender(toys, reviews):
 @pytest.mark.slow
 def test_the_tour_runs(toys):
     Path("settings.ini").write_text(f"[DEFAULT]\nmodel = {toys()}\nmax_steps = 3\nprecision = fp32\n")
-    Path("tour.ipynb").write_text((ROOT / "nbs/index.ipynb").read_text().replace("minutes=1", "minutes=0.01"))
+    Path("tour.ipynb").write_text((ROOT / "nbs/index.ipynb").read_text().replace("minutes=0.5", "minutes=0.01"))
     shown = json.dumps(papermill.execute_notebook("tour.ipynb", "out.ipynb", progress_bar=False).cells)
     assert all(words in shown for words in ("the commonest label", "that of the seeds", "The search took"))
 
