@@ -291,7 +291,7 @@ def test_the_scoreboard_sets_the_winner_beside_a_rival(call):
     result = json.loads(Path("runs/scoreboard/scoreboard.json").read_text())
     (task,) = result["tasks"]
     assert task["rivals"]["tfidf"]["score"]["value"] == 1 and task["holding"][0]["size"]["ours"]["chose"] > 0.5
-    assert "our fastest" in shown and "held on the test set for 1 of 1 smallest" in shown
+    assert "our smallest" in shown and "the budget held in 2 of the 2 searches" in shown
     assert scoreboard_report(result, Path("again.html")).save().read_text() == shown
 
 

@@ -28,6 +28,11 @@ def test_the_sites_pages_link_only_to_what_the_site_has(monkeypatch):
     assert [(page.name, link) for page, link in links if (page.parent / link).resolve() not in on_the_site] == []
 
 
+def test_the_tour_shows_the_output_of_every_cell():
+    cells = json.loads((ROOT / "nbs/index.ipynb").read_text(encoding="utf-8"))["cells"]
+    assert [cell["source"] for cell in cells if cell["cell_type"] == "code" and not cell["outputs"]] == []
+
+
 def test_the_check_of_the_site_finds_each_kind_of_break():
     Path("b.html").write_text('<h2 id="here"></h2><span class="math">x^</span><script src="//example.org/a.js">')
     links = ("b.html#here", "https://example.org/", "b.html#gone", "c.html")
