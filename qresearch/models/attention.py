@@ -144,13 +144,19 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: fl
     return layout.slots(query.shape[1]).collect(mixed).to(value.dtype)
 
 
+def _for_each_head(states: Tensor, heads: int) -> Tensor:
+    "Keys or values that a group of heads shares, repeated for each of them."
+    group = heads // states.shape[1]
+    return states if group == 1 else states.repeat_interleave(group, 1)
+
+
 def _bucketed(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, rate: float, one_each: bool
 ) -> Tensor:
     if layout.causal and query.is_cpu and not (rate or one_each):
         return _causal(query, key, value, layout, scale)
     heads = query.shape[1]
-    key, value = (x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
+    key, value = _for_each_head(key, heads), _for_each_head(value, heads)
     queries, keys = layout.slots(heads, one_each), layout.slots(heads)
     parts = []
     for q, k, v, bias in zip(
@@ -181,9 +187,7 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: fl
     offsets = layout.offsets.int()
     longest = int(layout.lengths.max())
     query, key = query.to(value.dtype), key.to(value.dtype)
-    group = query.shape[1] // key.shape[1]
-    if group > 1:
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    key, value = _for_each_head(key, query.shape[1]), _for_each_head(value, query.shape[1])
     window = (-1, 0 if layout.causal else -1)
     output = varlen_attn(query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=window)
     assert isinstance(output, Tensor)

@@ -6,13 +6,14 @@
 __all__ = ['following_autocast']
 
 # %% ../../nbs/api/models/four_bit.ipynb #0715898a
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .kernels import lent
 
 # %% ../../nbs/api/models/four_bit.ipynb #63a3640a
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
@@ -25,15 +26,7 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
     return matmul_4bit(inputs.to(dtype), layer.weight, layer.weight.quant_state, bias=bias)
 
 
-@contextmanager
-def following_autocast(model: nn.Module) -> Iterator[None]:
+def following_autocast(model: nn.Module) -> AbstractContextManager[None]:
     "Within the block, the model's 4-bit layers compute in autocast's type wherever autocast is on."
     layers = [layer for layer in model.modules() if type(layer).__name__ == "Linear4bit"]
-    layers = [layer for layer in layers if "forward" not in vars(layer)]  # A device map's hooks stay.
-    for layer in layers:
-        layer.forward = partial(_forward, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
+    return lent({layer: partial(_forward, layer) for layer in layers})

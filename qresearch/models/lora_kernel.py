@@ -6,15 +6,15 @@
 __all__ = ['fused_lora']
 
 # %% ../../nbs/api/models/lora_kernel.ipynb #932b73cb
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .kernels import dropout_mask, onednn_product
+from .kernels import dropout_mask, lent, onednn_product
 
 # %% ../../nbs/api/models/lora_kernel.ipynb #30a4f125
 class _LoraLinear(torch.autograd.Function):
@@ -77,15 +77,7 @@ def _is_plain(layer: Any) -> bool:
     return type(base).__name__ in ("Linear", "Linear4bit") and base.weight.is_cpu and frozen and not unusual
 
 
-@contextmanager
-def fused_lora(model: nn.Module, matmul: str) -> Iterator[None]:
+def fused_lora(model: nn.Module, matmul: str) -> AbstractContextManager[None]:
     "Within the block, the model's LoRA layers train in this way."
-    layers = list(filter(_is_plain, model.modules()))
-    for layer in layers:
-        layer.forward = partial(_forward, layer, _widener(layer.base_layer), matmul)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            if not hasattr(layer, "update_mask"):  # One that was pruned meanwhile has another `forward`, and keeps it.
-                del layer.forward
+    layers = filter(_is_plain, model.modules())
+    return lent({layer: partial(_forward, layer, _widener(layer.base_layer), matmul) for layer in layers})
