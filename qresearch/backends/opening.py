@@ -73,6 +73,8 @@ class OpenedModel:
     def relabelled(self, source: Source, max_length: int | None) -> "OpenedModel":
         "The same weights, with the labels of `source`, and perhaps another `max_length`."
         objective, served = copy.copy(self.objective), copy.copy(self.served)
+        if max_length is not None and self.backend.parts:
+            raise InputError(f"{source.location} holds several models, each with its own max_length. Leave it out.")
         if max_length is not None:
             objective.about = objective.about | {"max_length": checked_length(max_length, source)}
         served.about = objective.about
