@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from qresearch.analyses.range_test import range_test
     from qresearch.backends.file_prediction import predict_file
     from qresearch.backends.predictor import Predictor, load
-    from qresearch.backends.quantizers import quantize, register_quantizer
+    from qresearch.backends.quantizers import register_quantizer
     from qresearch.config.errors import InputError
     from qresearch.config.parameters import Config, notebook_parameters
     from qresearch.data.task import Task
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from qresearch.runs.experiment import Experiment
     from qresearch.runs.exporting import export
     from qresearch.runs.listing import list_runs
+    from qresearch.runs.quantized_copy import quantize
     from qresearch.runs.record import Run, open_run
     from qresearch.runs.side_by_side import evaluate_models
     from qresearch.sparsity.callback import SparsityCallback
@@ -56,7 +57,8 @@ _HOMES = {
     "analyses.range_test": ("range_test",),
     "runs.exporting": ("export",),
     "backends.predictor": ("Predictor", "load"),
-    "backends.quantizers": ("quantize", "register_quantizer"),
+    "backends.quantizers": ("register_quantizer",),
+    "runs.quantized_copy": ("quantize",),
     "config.errors": ("InputError",),
     "config.parameters": ("Config", "notebook_parameters"),
     "data.task": ("Task",),

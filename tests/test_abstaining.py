@@ -83,6 +83,29 @@ def test_a_file_gets_the_reasons_and_the_share_beside_the_test_sets(careful, cap
     assert f"3 of 4 rows (75.0%, against {usual:.1%} of the test set)" in "".join(capsys.readouterr())
 
 
+def test_a_quantized_copy_gets_a_rule_of_its_own(careful):
+    def rule(model):
+        return model.served.abstention.threshold, model.served.abstention.min_familiarity
+
+    qr.quantize(careful, "native", out="copy")
+    assert rule(qr.load("copy")) == rule(qr.load(careful, "native")) != rule(qr.load(careful, "dense"))
+
+
+def test_a_copy_that_cannot_support_the_precision_is_refused_and_not_written(careful):
+    spoilt = qr.load(careful)
+    for weights in spoilt.model.parameters():
+        weights.data.zero_()
+    with pytest.raises(qr.InputError, match="the highest that .* support for int8 is"):
+        qr.quantize(spoilt, "int8", out="copy")
+    assert not Path("copy").exists()
+
+
+def test_without_the_runs_rows_the_rule_is_copied_with_a_warning(careful, caplog):
+    copy = qr.quantize(qr.export(careful, "exported"), "int8")
+    assert copy.served.abstention == qr.load(careful).served.abstention
+    assert "may miss min_precision=0.95" in caplog.text
+
+
 def test_a_stored_rule_and_stored_keys_mean_what_they_did():
     """Both hold hashes, so a change in how texts are hashed would spoil them without an error."""
     folder = Path(__file__).parent / "stored/abstaining"

@@ -14,7 +14,6 @@ from typing import Any
 
 from .dimensions import fit_thresholds, int8_errors, outlier_dimensions, sentence_states
 from .int8_cost import int8_ways, share_in_float
-from ..backends.quantizers import quantize
 from ..config.errors import InputError
 from ..config.messages import quiet, say
 from ..config.parameters import BARE, PARAMETERS, Config
@@ -36,6 +35,7 @@ from ..quantization.schemes import simulated
 from ..report.outliers import outliers_report
 from ..report.page import Report
 from ..runs.evaluation import Evaluation, answer_rows, scoring_objective
+from ..runs.quantized_copy import quantize
 from ..runs.record import Run, open_run, right_rows
 from ..runs.request import make_request
 from ..runs.runner import run_request, spec_for

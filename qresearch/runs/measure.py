@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -33,7 +34,7 @@ from .describe import caveats, describe_data, describe_model
 from .record import write_inputs
 from .references import references
 from .scoring import Measurer, predict_unlabelled, sparsity_curve
-from .seen import write_seen
+from .seen import Seen, has_keys, row_keys, write_seen
 from .spec import RunSpec
 from .store import checkpoint_files, prediction_files
 from .variants import TRAINED, Variant, Variants, surviving
@@ -144,9 +145,20 @@ def _result(spec: RunSpec, variants: Variants, predictions: Path) -> RunResult:
     )
 
 # %% ../../nbs/api/runs/measure.ipynb #baa11036
+def _write_rows(spec: RunSpec) -> None:
+    task, splits = spec.data.task, spec.data.splits
+    if not has_keys(task):
+        return
+    knows_these_rows = spec.train.trains or spec.model.source.saved.get("data") == task.fingerprint
+    knows_labels = knows_these_rows and "train" not in task.model_labelled  # A text alone gives no answer away.
+    trained = np.union1d(spec.model.trained_before, row_keys(splits.train if knows_labels else None))
+    validated = np.unique(row_keys(spec.data.labelled_validation))
+    write_seen(spec.folder, Seen(trained, validated, {} if task.origin else task.training_positions))
+
+
 def measure(spec: RunSpec, variants: Variants) -> Variants:
     folder = spec.folder
-    write_seen(spec)
+    _write_rows(spec)
     with sealed_write(folder / "predictions") as predictions:
         result = _result(spec, variants, predictions)
         delete_files(prediction_files(folder), folder)

@@ -17,10 +17,9 @@ from ..backends.quantizers import resolve_quantizers
 from ..config.errors import InputError
 from ..config.messages import say
 from ..config.parameters import BARE, DEFAULT_MODEL, PARAMETERS, PRUNING, QUANTIZING, Config, ModelParameters
-from ..data.splits import assign_splits, sample_rows
+from ..data.splits import sample_rows
 from ..data.task import Task, all_texts
 from ..data.unlabelled import read_unlabelled
-from ..data.validation import with_validation_rows
 from ..models.hardware import detect_hardware
 from ..models.loading import label_order, load_tokenizer
 from ..models.source import Source, find_model
@@ -28,16 +27,15 @@ from ..models.tiny import TINY, named_model, train_bpe
 from ..objectives.table import OBJECTIVES, finished_model, objective_for
 from .abstention import check_min_precision
 from .cascade import slow_model
-from .cautions import short_classes, tokens_without_embeddings, unknown_tokens
+from .cautions import seen_validation_rows, short_classes, tokens_without_embeddings, unknown_tokens
 from .checks import check_model, check_own_code, check_parameters, check_splits, check_tokenizer
 from .choice import Choice, default_model
 from .defaults import default_length, training_defaults
 from .folding import resolve_folds, with_usable_texts, with_validation_in_train
 from .identity import identifying
 from .request import Request
-from .seen import seen_validation_rows
 from .sparse_recipe import check_recipe, hurried_pruning, usual_pruning
-from .spec import DataSpec, ModelSpec, RunSpec
+from .spec import DataSpec, ModelSpec, RunSpec, splits_for
 from .store import StoredRun, begun_run
 from ..sparsity.masks import parse_pattern
 from ..sparsity.table import resolve_pruning
@@ -176,8 +174,7 @@ def _stored_values(request: Request, stored: StoredRun) -> dict[str, Any]:
 
 # %% ../../nbs/api/runs/resolve.ipynb #f7d4dab7
 def _data(config: Config, task: Task) -> DataSpec:
-    splits = assign_splits(task, config.limit, config.seed, config.shots, needs_validation=False)
-    splits = with_validation_rows(task, splits, config.validation_rows)
+    splits = splits_for(config, task)
     data = DataSpec(task, splits, [(text,) for text in task.pool])
     if config.unlabelled and not task.original:  # Else its texts are in the pool already.
         held_out = [rows for role, rows in splits.labelled().items() if role != "train"]
