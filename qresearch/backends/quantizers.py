@@ -24,7 +24,6 @@ from ..config.parameters import Config, QuantizingParameters
 from ..config.registry import require_function
 from ..models.hardware import detect_hardware
 from ..models.loading import load_model
-from ..models.memory import describe_model
 from ..models.source import Source
 from ..models.tokens import Tokens
 from ..objectives.base import Objective
