@@ -16,7 +16,7 @@ from qresearch.runs import teachers
 from qresearch.sparsity.schedules import cubic_sparsity
 from qresearch.training import monitor
 
-IN_TRAINING, AFTER_TRAINING = ["gradual", "static", "rigl"], ["magnitude", "wanda", "sparsegpt"]
+IN_TRAINING, AFTER_TRAINING = ["gradual", "static", "rigl", "admm"], ["magnitude", "wanda", "sparsegpt"]
 
 
 @pytest.fixture
@@ -37,14 +37,14 @@ def test_half_of_the_weights_are_zero_in_the_saved_file(onward, pruning):
     assert run.result["variants"]["sparse"]["bytes"] < 0.8 * Path("stock/model.safetensors").stat().st_size
 
 
-@pytest.mark.parametrize("pruning", ["gradual", "static", *AFTER_TRAINING])
+@pytest.mark.parametrize("pruning", ["gradual", "static", "admm", *AFTER_TRAINING])
 def test_two_of_every_four_inputs_are_zero(quick, toys, pruning):
     run = qr.run(**quick | {"model": toys("gpt2"), "epochs": 1}, pattern="2:4", pruning=pruning, baseline=False)
     for weight in pruned_weights(run).values():
         assert ((weight == 0).reshape(-1, 4).sum(1) == 2).all()
 
 
-@pytest.mark.parametrize("pruning", ["gradual", "rigl", "sparsegpt"])
+@pytest.mark.parametrize("pruning", ["gradual", "rigl", "sparsegpt", "admm"])
 def test_each_layer_and_the_embeddings_get_their_own_sparsity(onward, pruning):
     run = qr.run(**onward, sparsity=[0.25, 0.75], prune_embeddings=True, pruning=pruning)
     assert run.result["variants"]["sparse"]["layer_sparsity"] == pytest.approx([0.25, 0.75, 0.5], abs=0.002)

@@ -409,7 +409,7 @@ class PruningParameters(Parameters):
     pruning: str | None = _field(
         None,
         WORD,
-        "During training recipe, obd, gradual, static or rigl; after it magnitude, wanda or sparsegpt",
+        "In training recipe, obd, gradual, static, rigl; after it magnitude, wanda, sparsegpt, admm",
         rule="recipe; gradual with LoRA, a teacher, baseline=False or an objective that takes no teacher; "
         "magnitude with method=none",
         see="methods.md",

@@ -118,7 +118,7 @@ _USUAL_VARIANTS = ("dense", "sparse", "int8", "int4", "trimmed", "adapter", "bas
 _ORDERS = (
     (*_USUAL_VARIANTS, "bnb8", "nf4", "fp4", "f16", "q8_0", "q4_0"),
     (*_USUAL_VARIANTS, "native", "cascade"),
-    ("gradual", "magnitude", "sparsegpt", "wanda", "rigl", "static", "structured", "obd", "recipe"),
+    ("gradual", "magnitude", "sparsegpt", "wanda", "rigl", "static", "structured", "obd", "recipe", "admm"),
 )
 
 

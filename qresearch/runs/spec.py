@@ -48,7 +48,7 @@ from .identity import Identity, identifying
 from .seen import read_seen, row_keys
 from .store import folder_for
 from ..sparsity.calibration import Calibration
-from ..sparsity.table import PRUNINGS, follows_recipe, prunes_in_training
+from ..sparsity.table import PRUNINGS, follows_recipe, prunes_first, prunes_in_training
 from ..training.continuing import LabelChange
 
 # %% ../../nbs/api/runs/spec.ipynb #ff02b017
@@ -170,10 +170,10 @@ class RunSpec:
 
     @property
     def starts_from_dense(self) -> bool:
-        "Structured pruning and the sparse recipe start from a model that knows the task."
+        "Structured pruning, ADMM and the sparse recipe start from a model that knows the task."
         change = self.model.label_change
         is_new_task = self.model.fresh_head or bool(change and change.added)
-        needs_trained_model = self.prune.pattern == "structured" or follows_recipe(self.prune)
+        needs_trained_model = prunes_first(self.prune) or follows_recipe(self.prune)
         return self.train.trains and needs_trained_model and is_new_task
 
     @property

@@ -40,14 +40,14 @@ from .teachers import training_rows
 from .variants import TRAINED, HeldOut, Variant, Variants, calibrate, probe_outputs, save_float
 from ..sparsity.masks import Masks, inherited_masks
 from ..sparsity.pruning import prune_model
-from ..sparsity.table import check_reachable, follows_recipe, target_of
+from ..sparsity.table import check_reachable, follows_recipe, prunes_first, target_of
 from ..training.arguments import step_counts
 from ..training.checkpoints import drop_old_checkpoints
 from ..training.continuing import fit_added_rows
 from ..training.events import Events
 from ..training.fit import Job, fit
 from ..training.head_start import fit_head
-from ..training.parallel import on_rank_zero
+from ..training.parallel import broadcast_weights, on_rank_zero
 
 # %% ../../nbs/api/runs/train.ipynb #4321e498
 def rows_trained_on(data: DataSpec, config: TrainingParameters) -> int:
@@ -74,8 +74,7 @@ def training_job(
     torch.manual_seed(config.seed)
     new_rows = model.source.new_rows
     trained = add_lora(start.model, config, new_rows) if config.uses_lora else start.model
-    # Structured pruning has cut the matrices that the inherited masks were for.
-    inherited = inherited_masks(trained) if pruning.pattern == "structured" else start.inherited
+    inherited = inherited_masks(trained) if prunes_first(pruning) else start.inherited
     if pruning.embedding_bits:
         table = unwrap(trained).get_input_embeddings()
         freeze_quantized(table, rows.tokens.flat.fields["input_ids"], pruning.embedding_bits)
@@ -137,10 +136,11 @@ def _fine_tune(spec: RunSpec, checkpoints: Path, dense: Source | None = None, ev
     if not config.trains:
         return Trained(start, start.model, no_training(), {})
     structure = None
-    if spec.prune.pattern == "structured":
+    if prunes_first(spec.prune):
         calibration = model.calibration(data.splits, config.seed)
         kept = prune_model(start.model, spec.prune, config.seed, calibration, model.objective)
-        structure = Structure.model_validate(kept)
+        structure = Structure(**kept) if kept else None
+        broadcast_weights(start.model)  # So that all processes have the same zeros.
     job = training_job(data, model, config, spec.prune, start)
     _check_padding_free(job)
     validation = model.examples(data.splits.validation) if data.splits.validation else None

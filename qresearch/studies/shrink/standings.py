@@ -84,6 +84,8 @@ class Standings:
         budget, before = self.budget, self.made[candidate.follows]
         if budget.max_drop is None and budget.best(before):
             return Skip(f"{candidate.follows} met the budget, and this would score less")
+        if candidate.family is Family.SPARSE and all("max_drop" in budget.misses(model) for model in before):
+            return Skip(f"{candidate.follows} missed max_drop")  # A round takes long, and could now win only by luck.
         # By the estimate, not its upper bound, so that noise seldom ends a series.
         if budget.max_drop is not None and min(map(budget.drop, before)) > budget.max_drop:
             return Skip(f"{candidate.follows} lost more than max_drop")
