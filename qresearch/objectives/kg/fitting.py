@@ -20,7 +20,7 @@ from .graph import KnowledgeGraph
 from .proposals import Asked, Proposer, trained_ranker
 from .ranker import Ranker
 from .signals import TextSignals, text_vectors
-from .transe import Vectors, on_sphere, train_vectors
+from .transe import Vectors, distance_norm, on_sphere, train_vectors
 
 # %% ../../../nbs/api/objectives/kg/fitting.ipynb #51d41e0b
 _MOST_RANKER_QUERIES = 20_000  # Of each kind. Their features are all kept in memory.
@@ -37,7 +37,7 @@ class GraphModels:
     def trained(cls, graph: KnowledgeGraph, held_out: np.ndarray, candidates: int, seed: int) -> Self:
         counts = {"entities": graph.size, "relations": len(graph.relations["names"])}
         smaller = graph.without(held_out)
-        key = [smaller.triples.tolist(), counts, seed]
+        key = [smaller.triples.tolist(), counts, seed, distance_norm(graph.size)]
         early = cached_arrays("transe", key, partial(train_vectors, smaller.triples, counts, seed))
         key.append(graph.triples.tolist())
         late = cached_arrays("transe", key, partial(train_vectors, graph.triples, counts, seed, early))

@@ -39,7 +39,7 @@ from .proposals import RARE_LOOPS, Asked, Placing, Proposal, Proposer
 from .reader import GraphAdapter, GraphReader, Listings
 from .report import RERANKER, WITH_RULE, WITHOUT_VECTORS, CompletionReport
 from .rows import graph_task
-from .transe import Vectors, needed_bytes, rank_scores, read_vectors
+from .transe import Vectors, distance_norm, needed_bytes, rank_scores, read_vectors
 from ..lm.modelling import TokenLoss
 from ..parts.comparisons import Trial, largest_first
 from ..parts.rows import Examples
@@ -128,17 +128,18 @@ class Completion(TokenLoss):
             counts = {kind: len(lists["ids"]) for kind, lists in task.graph.items()}
             self._given = Vectors(**read_vectors(Path(file).expanduser(), counts), norm=self.about["graph_norm"])
         else:
-            self.about["graph_norm"] = 2
+            self.about["graph_norm"] = distance_norm(self.graph.size)
 
     @cached_property
     def models(self) -> GraphModels:
         "They are trained when they are first needed, so after every check."
         rows = self.task.worked_on["train"].to_list()
         held_out = [self._asked(row) for row in rows if row["held_out"]]
-        candidates, seed, key = self.about["candidates"], self.about["seed"], [self.task.fingerprint]
+        candidates, seed = self.about["candidates"], self.about["seed"]
+        key = [self.task.fingerprint, self.about["graph_norm"]]
         if self._given:
             models = GraphModels(Proposer(self.graph, self._given, candidates))
-            key += [content_hash([Path(str(self.about["graph_embeddings"])).expanduser()]), str(self._given.norm)]
+            key.append(content_hash([Path(str(self.about["graph_embeddings"])).expanduser()]))
         else:
             tails = [(each.query.known, each.query.relation, each.answer) for each in held_out if each.query.asks_tail]
             models = GraphModels.trained(self.graph, np.array(tails), candidates, seed)
@@ -153,7 +154,9 @@ class Completion(TokenLoss):
         vectors = self.models.both_vectors()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.about["seed"])
-            return (JudgeAdapter if self.about["graph_ranker"] else GraphAdapter)(vectors, self.about["width"])
+            if self.about["graph_ranker"]:
+                return JudgeAdapter(vectors, self.about["width"], kinds=2 * len(self.graph.relations["ids"]))
+            return GraphAdapter(vectors, self.about["width"])
 
     def save(self, folder: Path) -> None:
         write_json(folder / _NAMES, {"entities": self.graph.entities, "relations": self.graph.relations})
