@@ -34,7 +34,7 @@ def test_ranks_are_reported_before_and_after_and_a_resumed_run_has_both_adapters
     assert re.search(rf"against {100 * best:.1f} for [^:]*, the best ranking without a language model", page(run))
     keep(run.path, Path("kept"))
     published = graph_report(list(Path("kept/graph").iterdir())).save("graph.html").read_text()
-    assert f"scores {100 * (1 / ranks).mean():.1f} MRR" in published and "what gave the gain" in published
+    assert f"filtered MRR {100 * (1 / ranks).mean():.1f} against {100 * best:.1f}" in published and "what gave the gain" in published
     (answer,) = qr.load(run, "adapter").predict_details([("5", "a", None)])
     assert answer["prediction"] in answer["candidates"] and len(answer["candidates"]) <= 4
 

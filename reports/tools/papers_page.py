@@ -1,26 +1,28 @@
-"""graph.html and outliers.html, from the results under reports/results.
+"""graph.html and outliers.html, from the results under reports/results."""
 
-    python -m reports.tools.papers_page [FOLDER ...]
-
-Each folder is a finished run on a graph, or an outlier study. Its results replace the stored ones of that name.
-"""
-
-import sys
+from dataclasses import replace
 from pathlib import Path
 
 from qresearch.config.files import read_json, read_stored, write_json
+from qresearch.objectives.kg.report import RERANKER, WITH_RULE, WITHOUT_VECTORS
 from qresearch.report.outliers import outliers_report
-from qresearch.report.page import Report, section
+from qresearch.report.page import Html, Report, headline, join, note, on_demand, section, table, tag
 from qresearch.report.run import run_report
-from qresearch.results.run import read_result
+from qresearch.report.style import change_cell, points, score_cell, span
+from qresearch.results.run import RunResult, read_result
+from qresearch.results.scores import Estimate
 from qresearch.runs.record import open_run
 
 REPORTS = Path(__file__).parents[1]
 RESULTS = REPORTS / "results"
+SAMPLES = (
+    "The tasks here are samples of GLUE's, with both classes about equally common. MRPC's has only its shorter pairs. "
+    "The test rows are from GLUE's dev sets, and both seeds train on the same rows. This writes the samples:"
+)
 
 
 def keep(folder: Path, results: Path = RESULTS) -> None:
-    """Without the paths of the machine that made them."""
+    """Store an outlier study, or a run on a graph, without the paths of the machine that made it."""
     if (folder / "outliers.json").is_file():
         study = read_stored(folder / "outliers.json")
         for each in study["models"]:
@@ -35,15 +37,67 @@ def keep(folder: Path, results: Path = RESULTS) -> None:
     write_json(results / "graph" / task / "ranks.json", {"ranks": [row["rank"] for row in run.predictions()]})
 
 
+def gain_over(result: RunResult, reference: str) -> Estimate:
+    difference = result.references[reference].difference
+    assert difference
+    return -difference
+
+
+def in_words(gain: Estimate) -> str:
+    return f"{points(gain.value, signed=True)} points, paired 95% interval {span(gain.interval or (), signed=True)}"
+
+
+def graph_verdict(result: RunResult) -> str:
+    """Its first sentence says whether the language model beats the best ranking that has none."""
+    scores = {name: result.references[name].metrics["mrr"] for name in (RERANKER, WITH_RULE)}
+    rival = max(scores, key=scores.__getitem__)
+    gain = gain_over(result, rival)
+    if gain.interval and gain.interval[0] > 0:
+        outcome = "beats"
+    else:
+        outcome = "does not clearly beat" if gain.value > 0 else "does not beat"
+    ours = result.measured[result.reference].metrics["mrr"]
+    text = (
+        f"On {result.data.name.upper()} the language model {outcome} {'the ' if rival == RERANKER else ''}{rival}: "
+        f"filtered MRR {points(ours)} against {points(scores[rival])} on {result.data.test_rows:,} test queries "
+        f"({in_words(gain)})."
+    )
+    if rival == RERANKER:
+        text += (
+            f" Against {WITH_RULE} it has {in_words(gain_over(result, WITH_RULE))}; "
+            f"{points(scores[RERANKER] - scores[WITH_RULE])} of those points need no language model."
+        )
+    return text
+
+
+def graph_table(result: RunResult) -> Html:
+    assert result.before
+    metric = result.main_metric
+    labels = {WITH_RULE: WITH_RULE, RERANKER: RERANKER, WITHOUT_VECTORS: f"ours, {WITHOUT_VECTORS}"}
+    rows = [[result.before.name, score_cell(result.before.score(metric)), change_cell(result.before.gain)]]
+    for name, label in labels.items():
+        rows.append([label, score_cell(result.references[name].score(metric)), change_cell(gain_over(result, name))])
+    rows.append([tag("b", "ours"), score_cell(result.measured[result.reference].score(metric))])
+    return table(["ranking", "MRR (95% interval)", "ours minus this"], rows)
+
+
 def graph_report(folders: list[Path]) -> Report:
+    """The first folder's graph has the headline. A `ranks.json` may have the `conditions` of its run, in words."""
     sections = {}
     for folder in folders:
-        task, result = folder.name, read_result(folder)
+        task, result, stored = folder.name, read_result(folder), read_json(folder / "ranks.json")
         assert result
-        predictions = [{"rank": rank} for rank in read_json(folder / "ranks.json")["ranks"]]
-        report = run_report(result, predictions, Path("runs", task, "report.html"))
-        sections[task] = section(report.title, *(report[name] for name in ("answer", "answers", "learning", "data")))
-        sections[f"repeat {task}"] = report["repeat"]
+        report = run_report(result, [{"rank": rank} for rank in stored["ranks"]], Path("runs", task, "report.html"))
+        method = (
+            f"Ours is {result.model.name}, trained by {result.config['method']} for {result.training.steps:,} steps to "
+            f"reorder up to {result.config['candidates']} of the reranker's candidates. Without the graph's vectors it "
+            "is the same model, with those left out of its prompt. The intervals leave out the noise of another seed. "
+            f"{stored.get('conditions', '')}"
+        )
+        answer = join([headline(graph_verdict(result)), graph_table(result), note(method)])
+        sections[task] = section(task.upper(), answer) if sections else answer
+        details = on_demand("The run's files, learning and data", report["answer"], report["learning"], report["data"])
+        sections[f"evidence {task}"] = join([report["answers"], details, report["repeat"]])
     return Report("Knowledge-graph completion", sections, REPORTS / "graph.html")
 
 
@@ -51,15 +105,6 @@ def joined_outliers(files: list[Path]) -> Report:
     studies = [read_stored(file) for file in files]
     models = [model for study in studies for model in study["models"]]
     calls = ".report().save()\n".join(study["call"] for study in studies)
-    return outliers_report(studies[0] | {"models": models, "call": calls}, REPORTS / "outliers.html")
-
-
-if __name__ == "__main__":
-    for given in sys.argv[1:]:
-        keep(Path(given))
-    graphs = sorted(RESULTS.glob("graph/*"), reverse=True)
-    if graphs:
-        print(graph_report(graphs).save())
-    stored = sorted(RESULTS.glob("outliers/*.json"))
-    if stored:
-        print(joined_outliers(stored).save())
+    report = outliers_report(studies[0] | {"models": models, "call": calls}, REPORTS / "outliers.html")
+    samples = section("The samples", tag("p", SAMPLES), tag("pre", "python -m reports.tools.glue_samples"))
+    return replace(report, sections=report.sections | {"repeat": join([samples, report["repeat"]])})
