@@ -101,10 +101,12 @@ REPORTS = {
     "shrink": Published("One search: the smallest model within a point of MiniLM on Banking77", _shrink),
     "scoreboard": Published("What shrink finds for size and for speed, beside other small classifiers", _scoreboard),
     "rte": Published("One run with the defaults on RTE: dense and int8", _rte),
+}
+STUDIES = {  # Each is published once its results are stored.
     "graph": Published("Knowledge-graph completion, with and without a language model", _graph),
     "outliers": Published("Outlier dimensions before and after fine-tuning", _outliers),
 }
-UNSTORED = [name for name in ("graph", "outliers") if not (RESULTS / name).is_dir()]
+REPORTS |= {name: study for name, study in STUDIES.items() if (RESULTS / name).is_dir()}
 
 
 def index() -> Report:
@@ -116,8 +118,7 @@ def index() -> Report:
 
 def rendered() -> dict[str, str]:
     "The text of each published file, by its name. The README shows shrink.svg, the plot of shrink.html."
-    names = [name for name in REPORTS if name not in UNSTORED]
-    files = {f"{name}.html": REPORTS[name].render().html() for name in names}
+    files = {f"{name}.html": published.render().html() for name, published in REPORTS.items()}
     (plot,) = re.findall(r'base64,([^"]*)', files["shrink.html"])
     return files | {"index.html": index().html(), "shrink.svg": base64.b64decode(plot).decode()}
 

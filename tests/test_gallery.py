@@ -22,7 +22,7 @@ from qresearch.report.page import Report, headline, join, table
 from reports import make
 from reports.tools.scoreboard_page import scoreboard_report, summary
 
-PAGES = [make.FOLDER / f"{name}.html" for name in make.REPORTS if name not in make.UNSTORED]
+PAGES = [make.FOLDER / f"{name}.html" for name in make.REPORTS]
 SAMPLES = ROOT / "tests/stored/format-2"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
@@ -41,7 +41,7 @@ def comparable(name, text):
 def test_the_published_files_are_what_the_stored_results_render():
     rendered = make.rendered()
     committed = {file.name: file for file in make.FOLDER.iterdir() if file.suffix in (".html", ".svg")}
-    assert set(committed) == {*rendered, *(f"{name}.html" for name in make.UNSTORED)}
+    assert set(committed) == set(rendered)
     for name, text in rendered.items():
         is_current = comparable(name, committed[name].read_text(encoding="utf-8")) == comparable(name, text)
         assert is_current, f"{name} is out of date. Run `make reports`."

@@ -34,7 +34,10 @@ def test_ranks_are_reported_before_and_after_and_a_resumed_run_has_both_adapters
     assert re.search(rf"against {100 * best:.1f} for [^:]*, the best ranking without a language model", page(run))
     keep(run.path, Path("kept"))
     published = graph_report(list(Path("kept/graph").iterdir())).save("graph.html").read_text()
-    assert f"filtered MRR {100 * (1 / ranks).mean():.1f} against {100 * best:.1f}" in published and "what gave the gain" in published
+    assert (
+        f"filtered MRR {100 * (1 / ranks).mean():.1f} against {100 * best:.1f}" in published
+        and "what gave the gain" in published
+    )
     (answer,) = qr.load(run, "adapter").predict_details([("5", "a", None)])
     assert answer["prediction"] in answer["candidates"] and len(answer["candidates"]) <= 4
 
@@ -89,7 +92,7 @@ def test_a_graph_too_large_for_memory_is_refused_with_the_estimate(ring):
 def test_transe_on_real_umls_has_the_answer_in_its_first_ten(real_data, ring):
     spec = spec_for(**ring | {"task": "umls", "data": real_data, "graph_embeddings": None, "graph_ranker": False})
     facts = spec.model.objective.data_facts(spec.model.tokenizer, spec.data.splits)
-    assert facts["queries"] == 1322 and facts["graph_model"]["hits@10"] >= 0.9
+    assert facts["queries"] == 1322 and facts["graph_model"]["hits@10"] >= 0.9 and facts["screened"] >= 0.9
 
 
 @pytest.mark.parametrize(
