@@ -26,7 +26,7 @@ from ...objectives.base import Supervised
 from ...quantization.vocabulary import student_tokenizer, trimming_obstacle
 from ...runs.cascade import cascade_obstacle, highest_agreement
 from ...runs.defaults import default_lr
-from ...runs.iterative_pruning import engine_obstacle, pruning_rounds
+from ...runs.iterative_pruning import engine_obstacle, mild_round, pruning_rounds
 from ...runs.spec import RunSpec
 from ...sparsity.masks import prunable
 from ...sparsity.structured import target_shape
@@ -54,6 +54,7 @@ class Candidate:
     rows: int = 0  # How many its training reads.
     student_epochs: int | None = None  # How often a student reads each of them. None if it is no student.
     follows: str | None = None  # The candidate before it in a series, which is larger or slower.
+    stands_in_for: str | None = None  # It is tried only if that candidate gave no model within `max_drop`.
     is_compulsory: bool = False  # It gets its turn whatever the time and the budget.
     uses: dict[str, str] = field(default_factory=dict)  # Parameters that name a folder in the study.
 
@@ -88,7 +89,12 @@ def _sparse(spec: RunSpec, baseline: Path, work: int) -> list[Candidate]:
         Candidate(f"sparse {each.sparsity:.0%}", Family.SPARSE, each.values, least_bytes, least_work, each.rows)
         for each in rounds
     ]
-    return _series(candidates)
+    if engine_obstacle(spec):  # Then a few zeros gain nothing.
+        return _series(candidates)
+    mild = mild_round(spec)
+    name, mild_work = f"sparse {mild.sparsity:.0%}", work * (1 - mild.sparsity)
+    stand_in = Candidate(name, Family.SPARSE, mild.values, mild.bytes / 2, mild_work, stands_in_for=candidates[0].name)
+    return [*_series(candidates), stand_in]
 
 
 def missing_compiler() -> str | None:

@@ -78,13 +78,17 @@ class Standings:
             if other.work <= candidate.work and other.family not in (Family.CASCADE, Family.SPARSE)
         )
 
+    def _keeps_the_score(self, name: str) -> bool:
+        "Whether the candidate of that `name` gave a model within `max_drop`, if there is such a limit."
+        return any("max_drop" not in self.budget.misses(model) for model in self.made.get(name, []))
+
     def _end_of_series(self, candidate: Candidate) -> Skip | None:
         if candidate.follows not in self.made:
             return None
         budget, before = self.budget, self.made[candidate.follows]
         if budget.max_drop is None and budget.best(before):
             return Skip(f"{candidate.follows} met the budget, and this would score less")
-        if candidate.family is Family.SPARSE and all("max_drop" in budget.misses(model) for model in before):
+        if candidate.family is Family.SPARSE and not self._keeps_the_score(candidate.follows):
             return Skip(f"{candidate.follows} missed max_drop")  # A round takes long, and could now win only by luck.
         # By the estimate, not its upper bound, so that noise seldom ends a series.
         if budget.max_drop is not None and min(map(budget.drop, before)) > budget.max_drop:
@@ -143,6 +147,8 @@ class Standings:
             return self._nearest_miss()
         if end := self._end_of_series(candidate):
             return end
+        if candidate.stands_in_for and self._keeps_the_score(candidate.stands_in_for):
+            return Skip(f"{candidate.stands_in_for} is smaller and faster")
         if candidate.family is Family.CASCADE:
             return self._cascade(candidate)
         if self._is_too_large(candidate):
