@@ -59,8 +59,15 @@ def titled(title: str, body: str) -> str:
     return f"---\ntitle: {json.dumps(title)}\n---\n\n{body}\n"
 
 
+def with_github_anchor(heading: re.Match[str]) -> str:
+    "Pandoc would keep a heading's dots in its anchor. GitHub drops them, and our links are written for GitHub."
+    anchor = re.sub(r"[^\w\- ]", "", heading[1].lower()).replace(" ", "-")
+    return f"{heading[0]} {{#{anchor}}}"
+
+
 def copy_markdown(path: str, page: str | None = None) -> str:
     title, _, body = (ROOT / path).read_text(encoding="utf-8").partition("\n")
+    body = re.sub(r"^##+ (.*\..*)$", with_github_anchor, body, flags=re.MULTILINE)
     return write(page or path, titled(title.removeprefix("# "), body.replace("../README.md", "../index.md")))
 
 
