@@ -187,7 +187,7 @@ def test_a_candidate_that_fails_is_reported_and_tried_again(again):
 
 def test_a_search_that_is_killed_resumes_within_its_sparse_training(again):
     with only("quantized", *ROUNDS):
-        with interrupted_after(35):
+        with interrupted_after(45):
             qr.shrink(**again, max_drop=60)
         with counting_steps() as steps:
             resumed = qr.shrink(**again, max_drop=60)
