@@ -66,8 +66,8 @@ _PACE_SHARE = 0.05  # Of the steps. Fewer would give too noisy an estimate.
 
 
 def pace_watch(seconds: float | None, too_slow: Callable[[float], None]) -> Callback:
-    """Calls `too_slow` once, with the seconds that the training will take, if those are more than `seconds`; or without
-    a limit, as soon as they are known."""
+    """Calls `too_slow` once, with the seconds that the training will take, if its first half shows that those are more
+    than `seconds`; or without a limit, as soon as they are known."""
     began = time.time()
     first: dict[str, Any] | None = None
     reported = False
@@ -75,6 +75,8 @@ def pace_watch(seconds: float | None, too_slow: Callable[[float], None]) -> Call
     def watch(event: dict[str, Any]) -> None:
         nonlocal first, reported
         if reported or event["event"] != "step" or event["step"] >= event["steps"]:
+            return
+        if seconds is not None and event["step"] > event["steps"] / 2:  # Giving up would lose more than it saves.
             return
         first = first or event
         timed_steps = event["step"] - first["step"]
