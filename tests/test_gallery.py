@@ -82,7 +82,12 @@ def three_tasks():
 def test_the_scoreboard_leads_with_the_median_and_the_worst_case(three_tasks):
     assert summary(three_tasks)["size"]["met_on_test"] == 2
     answer = scoreboard_report(three_tasks, Path())["answer"]
-    assert "2.00× smaller than its baseline at the median of 3 tasks, and 1.00× at worst" in answer
+    assert "2.00× smaller than its baseline at the median, and 1.00× at worst" in answer
+
+
+def test_a_winner_that_missed_the_budget_adds_nothing_to_the_headline(three_tasks):
+    three_tasks["tasks"][1]["studies"]["size"]["winner"]["misses"] = ["max_drop"]
+    assert summary(three_tasks)["size"]["smaller"] == {"median": 1.5, "worst": 1}
 
 
 def test_a_model_that_wins_both_searches_has_one_speed_on_the_scoreboard(three_tasks):

@@ -23,12 +23,14 @@ NO_FIGURES = ("Python 3.11",)
 
 def phrases():
     """Each figure in the words around it, so that it cannot stand in another's place."""
-    scoreboard = summary(read_json(make.SCOREBOARD))
+    results = read_json(make.SCOREBOARD)
+    scoreboard = summary(results)
     smaller, faster = scoreboard["size"]["smaller"], scoreboard["speed"]["faster"]
     dense, int8 = (make.rte_result().variants[name] for name in ("dense", "int8"))
     return [
-        f"{smaller['median']:.1f} times smaller",
-        f"{faster['median']:.1f} times as fast",
+        f"{smaller['median']:.1f} times smaller at the median, and {smaller['worst']:.1f} at worst",
+        f"{faster['median']:.1f} times as fast, and {faster['worst']:.1f} at worst",
+        f"the {scoreboard['size']['met_on_test']} of {len(results['tasks'])} tasks",
         f"score {points(dense.metrics['accuracy'])} on RTE",
         f"`int8` scores {points(int8.metrics['accuracy'])} at {int8.size / dense.size:.0%} of the size",
     ]

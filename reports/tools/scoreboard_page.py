@@ -57,12 +57,13 @@ def outcome(task: Result, preference: str) -> Outcome:
 
 
 def summary(result: Result) -> Result:
-    "The headline figures, by preference."
+    "The headline figures, by preference. A winner that missed the budget on the test set is left out of the gains."
     figures = {}
     for preference in PREFERENCES:
         outcomes = [outcome(task, preference) for task in result["tasks"]]
-        smaller = [each.smaller for each in outcomes]
-        faster = [each.faster for each in outcomes]
+        counted = [each for each in outcomes if each.held or each.winner is None] or outcomes
+        smaller = [each.smaller for each in counted]
+        faster = [each.faster for each in counted]
         held = [rates[preference]["ours"]["held"] for task in result["tasks"] for rates in task["holding"]]
         figures[preference] = {
             "smaller": {"median": statistics.median(smaller), "worst": min(smaller)},
@@ -85,12 +86,14 @@ def _verdict(result: Result) -> str:
         )
     else:
         gains = (
-            f"{budget}, shrink makes a model {times(smaller['median'])} smaller than its baseline at the median of "
-            f"{len(tasks)} tasks, and {times(smaller['worst'])} at worst. Asked for speed, it makes one "
+            f"{budget} on {len(tasks)} tasks, shrink makes a model {times(smaller['median'])} smaller than its baseline at the median, "
+            f"and {times(smaller['worst'])} at worst. Asked for speed, it makes one "
             f"{times(faster['median'])} as fast at the median, and {times(faster['worst'])} at worst."
         )
     held = figures["size"]["met_on_test"] + figures["speed"]["met_on_test"]
-    return f"{gains} On the test sets, the budget held in {held} of the {len(PREFERENCES) * len(tasks)} searches."
+    searches = len(PREFERENCES) * len(tasks)
+    verdict = f"{gains} On the test sets, the budget held in {held} of the {searches} searches."
+    return f"{verdict} Those figures leave out the winners that missed it." if 0 < held < searches else verdict
 
 
 def _winners(tasks: list[Result], preference: str, heading: str) -> Html:
@@ -163,6 +166,8 @@ def _task(task: Result) -> Html:
         f"took {baseline_minutes:.0f} min, and the search for size {study.seconds / 60 - baseline_minutes:.0f} min. "
         f"There are {study.data.validation_rows:,} validation rows and {study.data.test_rows:,} test rows."
     )
+    if study.asked and study.asked.get("minutes"):
+        method += f" It was given minutes={study.asked['minutes']:g}, the baseline included."
     left = sum(bool(attempt.needs_seconds) for attempt in study.tried)
     if left:
         method += f" The search had no time for {left} of its candidates."
@@ -192,9 +197,6 @@ def _holding(tasks: list[Result]) -> Html:
 
 def _method(result: Result) -> str:
     settings = result["settings"]
-    time_given = "its default time"
-    if settings["minutes"]:
-        time_given = f"{settings['minutes']:g} minutes, the baseline included,"
     tuned = f"{settings['tuning_seconds']:g} seconds" if settings["tuning_seconds"] else "as long as our search"
     of_rivals = {
         "tfidf": "TF-IDF has words and pairs of words, and a linear SVM.",
@@ -203,7 +205,8 @@ def _method(result: Result) -> str:
         "setfit": "SetFit starts from that encoder too, and gets 1,600 pairs from at most 10,000 rows.",
     }
     sentences = [
-        f"Each search had {time_given} and one seed. The search for speed reused the runs of that for size.",
+        "Each search had one seed, and its default time unless its task says otherwise.",
+        "The search for speed reused the runs of that for size.",
         "Models were chosen and timed on the validation set.",
         *(of_rivals[name] for name in settings["rivals"]),
     ]
