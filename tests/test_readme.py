@@ -1,8 +1,10 @@
 """The README's figures and the output that it shows, against the results in reports/results."""
 
+import io
 import re
 import shlex
 import shutil
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -86,13 +88,19 @@ def test_the_shown_output_of_shrink_is_that_of_the_stored_search():
     assert_shows(shown, "\n".join(lines))
 
 
-def test_the_shown_export_and_serve_run_and_print_that(capsys):
+def output_of(arguments):
+    """Not by capsys: uvicorn closes all log handlers, and absl's would then close pytest's own stderr."""
+    with redirect_stdout(io.StringIO()) as printed:
+        assert main(arguments) == 0
+    return printed.getvalue()
+
+
+def test_the_shown_export_and_serve_run_and_print_that():
     """A stored sample stands in for the search's models."""
     shutil.copytree(ROOT / "tests/stored/format-2/shrink", f"runs/shrink-{make.EXAMPLE}")
     arguments, shown = session()["export"]
-    assert main(arguments) == 0
-    assert_shows(shown, capsys.readouterr().out)
+    assert_shows(shown, output_of(arguments))
     arguments, shown = session()["serve"]
     with patch("uvicorn.Server.run"), patch("signal.signal"):
-        assert main([*arguments, "--port", "0"]) == 0
-    assert_shows(shown, re.sub(r":\d+$", f":{Settings().port}", capsys.readouterr().out))
+        printed = output_of([*arguments, "--port", "0"])
+    assert_shows(shown, re.sub(r":\d+$", f":{Settings().port}", printed))

@@ -112,7 +112,7 @@ def times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 10 else 1}f}×"
 
 # %% ../../nbs/api/report/style.ipynb #9b1e6fd4
-PALETTE = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#8C6D31", "#882255")
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000", "#8C6D31", "#882255", "#332288")
 _MARKERS = "os^Dv<P>Xp"
 _USUAL_VARIANTS = ("dense", "sparse", "int8", "int4", "trimmed", "adapter", "baseline")
 _ORDERS = (

@@ -86,8 +86,8 @@ def _verdict(result: Result) -> str:
         )
     else:
         gains = (
-            f"{budget} on {len(tasks)} tasks, shrink makes a model {times(smaller['median'])} smaller than its baseline at the median, "
-            f"and {times(smaller['worst'])} at worst. Asked for speed, it makes one "
+            f"{budget} on {len(tasks)} tasks, shrink makes a model {times(smaller['median'])} smaller than its "
+            f"baseline at the median, and {times(smaller['worst'])} at worst. Asked for speed, it makes one "
             f"{times(faster['median'])} as fast at the median, and {times(faster['worst'])} at worst."
         )
     held = figures["size"]["met_on_test"] + figures["speed"]["met_on_test"]
