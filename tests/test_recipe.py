@@ -123,7 +123,7 @@ def test_a_round_continues_from_the_last_one_and_resumes(quick, dense):
     first, second, *_ = pruning_rounds(spec_of(quick | {"max_steps": 30}), str(dense.path))
     shared = quick | {"baseline": dense.path}
     earlier = qr.run(**shared | first.values | {"model": dense.path})
-    asked = shared | second.values | {"model": earlier.path}
+    asked = shared | second.values | {"model": earlier.path, "evaluations": 3}  # Each saves a checkpoint.
     with interrupted_after(12):
         qr.run(**asked, out="killed")
     later = qr.run(**asked, out="killed")
