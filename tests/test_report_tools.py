@@ -87,7 +87,7 @@ def test_our_rule_keeps_the_budget_more_often_than_the_plain_one():
     truth = 3 * rng.normal(size=(4000, 2))
     labels = (truth + rng.gumbel(size=truth.shape)).argmax(1)
     logits = [truth + 0.9 * rng.normal(size=truth.shape) for _ in range(6)] + [truth]
-    models = [TrialModel.model_construct(bytes=size, ship_bytes=size, speedup=1) for size in range(1, 8)]
+    models = [TrialModel.model_construct(candidate=str(size), ship_bytes=size, speedup=1) for size in range(1, 8)]
     rates = holding_rates(Budget(Metric("accuracy"), 1), Pool(labels, truth, models, logits), 300, rounds=40)["size"]
     assert rates["plain"]["held"] < 0.75 and rates["ours"]["held"] >= 0.9
 
@@ -95,7 +95,7 @@ def test_our_rule_keeps_the_budget_more_often_than_the_plain_one():
 def test_a_rule_that_never_chose_a_model_is_not_said_to_have_held():
     labels = np.arange(40) % 2
     right = 5 * np.eye(2)[labels]
-    pool = Pool(labels, right, [TrialModel.model_construct(ship_bytes=1, speedup=1)], [-right])
+    pool = Pool(labels, right, [TrialModel.model_construct(candidate="wrong", ship_bytes=1, speedup=1)], [-right])
     rates = holding_rates(Budget(Metric("accuracy"), 1), pool, 20, rounds=2)
     assert rates["speed"]["ours"] == {"chose": 0, "held": None, "median_cost": None}
 

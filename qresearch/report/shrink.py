@@ -218,6 +218,8 @@ def _rules(result: ShrinkResult) -> str:
             f"{budget.margin:g} × the standard error. Of the models whose upper bound is within max_drop, the "
             f"{'smallest' if budget.prefer == 'size' else 'fastest'} wins."
         )
+        if any(model.narrow_misses for model in result.models):
+            sentences.append("That margin grew with each candidate that missed narrowly, since many tries favour luck.")
     else:
         sentences.append("The model with the smallest drop wins, of those within the limits.")
     if budget.max_drop is not None and budget.min_precision is not None:

@@ -215,7 +215,8 @@ class SavedModel(ScoredModel):
 
 class TrialModel(SavedModel):
     """`difference` and `speedup` are against the baseline. A classifier also has its `agreement`, the share of rows on
-    which it predicts as the baseline does, and a surer `estimate` of the difference."""
+    which it predicts as the baseline does, and a surer `estimate` of the difference. `narrow_misses` counts the
+    candidates before it that might have passed by luck."""
 
     candidate: str
     difference: Estimate
@@ -225,6 +226,7 @@ class TrialModel(SavedModel):
     estimate: Estimate | None = None
     cascade: CascadeStats | None = None
     abstention: Coverage | None = None
+    narrow_misses: int = 0
 
     @property
     def change(self) -> Estimate:

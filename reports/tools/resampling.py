@@ -8,7 +8,6 @@ comparison, takes the best model that kept it on the drawn rows. The models them
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 
@@ -23,7 +22,7 @@ PREFERENCES = ("size", "speed")
 
 @dataclass(frozen=True)
 class Pool:
-    "Labelled rows, with the logits of the baseline, and those of each of the `models`."
+    "Labelled rows, with the logits of the baseline, and those of each of the `models`, in the order of the search."
 
     labels: np.ndarray
     baseline: np.ndarray
@@ -56,10 +55,12 @@ def _rates(pool: Pool, budget: Budget, winners: list[int | None], rests: list[np
 def _winners(budget: Budget, pool: Pool, drawn: np.ndarray) -> dict[tuple[str, str], int | None]:
     "By preference and by rule."
     metric = budget.metric.name
+    seen: list[TrialModel] = []
+    for index in range(len(pool.models)):
+        seen.append(budget.tried_after(seen, pool.as_seen_on(metric, index, drawn)))
 
-    @cache
     def passes_ours(index: int) -> bool:
-        return not budget.misses(pool.as_seen_on(metric, index, drawn))
+        return not budget.misses(seen[index])
 
     def passes_plain(index: int) -> bool:
         assert budget.max_drop is not None

@@ -47,11 +47,25 @@ class Budget:
         "What `model` probably loses on new rows."
         return self._as_drop(model.change.value)
 
-    def upper_bound(self, model: TrialModel) -> float:
+    def _error_of_drop(self, model: TrialModel) -> float:
         error = _standard_error(model.change)
         if model.estimate is None and self.metric.higher_is_better and model.rows:
             error = math.hypot(error, math.sqrt(2) / model.rows)
-        return self.drop(model) + self.margin * self.metric.scale * error
+        return self.metric.scale * error
+
+    def upper_bound(self, model: TrialModel) -> float:
+        margin = self.margin * math.sqrt(1 + 2 * math.log1p(model.narrow_misses))
+        return self.drop(model) + margin * self._error_of_drop(model)
+
+    def _misses_narrowly(self, model: TrialModel) -> bool:
+        if self.max_drop is None or self.misses(model) != ["max_drop"]:
+            return False
+        return self.drop(model) - STANDARD_ERRORS * self._error_of_drop(model) <= self.max_drop
+
+    def tried_after(self, earlier: Iterable[TrialModel], model: TrialModel) -> TrialModel:
+        "`model`, with the number of other candidates that missed narrowly before it."
+        missed = {other.candidate for other in earlier if self._misses_narrowly(other)}
+        return model.model_copy(update={"narrow_misses": len(missed - {model.candidate})})
 
     def _misses_in_cost(self, model: TrialModel) -> list[str]:
         missed = []

@@ -33,7 +33,7 @@ class Standings:
     def add(self, candidate: Candidate, models: list[TrialModel]) -> None:
         if models:
             self.tried[candidate.name] = candidate
-            self.made[candidate.name] = models
+            self.made[candidate.name] = [self.budget.tried_after(self.models, model) for model in models]
 
     @property
     def models(self) -> list[TrialModel]:
