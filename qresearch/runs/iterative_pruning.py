@@ -7,6 +7,7 @@ __all__ = ['ROUNDS', 'MILD_SPARSITY', 'PruningRound', 'engine_obstacle', 'prunin
 
 # %% ../../nbs/api/runs/iterative_pruning.ipynb #43288494
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -69,9 +70,9 @@ def _steps(dense: Config, sequences: int, share: float) -> int:
     return min(steps, dense.max_steps or steps)
 
 
-def _distillation(baseline: RunSpec, teacher: str, sequences: int) -> dict[str, Any]:
+def _distillation(baseline: RunSpec, dense: Config, teacher: str, sequences: int) -> dict[str, Any]:
     "All rounds have the same rows, so the teacher labels them once."
-    dense, objective = _dense_training(baseline), baseline.model.objective
+    objective = baseline.model.objective
     if "teacher" in objective.refuses:
         return {}
     values = {"teacher": teacher, "distill_mix": 1.0}
@@ -118,10 +119,10 @@ def _int4_bytes(skeleton: PreTrainedModel, tokens: int) -> int:
     return int((skeleton.num_parameters() - table.numel() + tokens * table.shape[1]) * _INT4_BITS / 8)
 
 # %% ../../nbs/api/runs/iterative_pruning.ipynb #38a5e69f
-def _untrained(baseline: RunSpec, sequences: Tokens, sparsity: float) -> PruningRound:
+def _untrained(baseline: RunSpec, sequences: Tokens, sparsities: Iterable[float]) -> list[PruningRound]:
     model, skeleton = baseline.model, baseline.model.source.skeleton()
     calibration_rows = int(np.clip(_CALIBRATION_TOKENS / sequences.lengths.mean(), *_CALIBRATION_ROWS))
-    values: dict[str, Any] = {"sparsity": sparsity, "pruning": "admm", "calibration_rows": calibration_rows}
+    values: dict[str, Any] = {"pruning": "admm", "calibration_rows": calibration_rows}
 
     tokens = len(model.tokenizer)
     if not trimming_obstacle(model.tokenizer) and "trim_vocabulary" not in model.objective.refuses:
@@ -129,11 +130,14 @@ def _untrained(baseline: RunSpec, sequences: Tokens, sparsity: float) -> Pruning
         counts = np.bincount(sequences.flat.fields["input_ids"])
         tokens = min(tokens, usual_token_count(torch.from_numpy(counts)))
 
-    native_bytes = _native_bytes(skeleton, tokens, sparsity)
-    if engine_obstacle(baseline):
-        values["quantize"] = ("int8", "int4")
-        return PruningRound(sparsity, values, 0, _int4_bytes(skeleton, tokens), native_bytes)
-    return PruningRound(sparsity, values | {"quantize": ("native",)}, 0, native_bytes, native_bytes)
+    has_engine = not engine_obstacle(baseline)
+    values["quantize"] = ("native",) if has_engine else ("int8", "int4")
+    rounds = []
+    for sparsity in sparsities:
+        native_bytes = _native_bytes(skeleton, tokens, sparsity)
+        smallest = native_bytes if has_engine else _int4_bytes(skeleton, tokens)
+        rounds.append(PruningRound(sparsity, values | {"sparsity": sparsity}, 0, smallest, native_bytes))
+    return rounds
 
 
 def pruning_rounds(baseline: RunSpec, teacher: str) -> list[PruningRound]:
@@ -144,13 +148,16 @@ def pruning_rounds(baseline: RunSpec, teacher: str) -> list[PruningRound]:
     sequences, dense = model.examples(train, training=True).tokens, _dense_training(baseline)
     assert dense.lr is not None and dense.batch_size is not None
     shared = {name: baseline.config[name] for name in _AS_THE_BASELINE}
-    shared |= {"dropout": False, "batch_size": dense.batch_size} | _distillation(baseline, teacher, len(sequences))
+    shared |= {"dropout": False, "batch_size": dense.batch_size} | _distillation(
+        baseline, dense, teacher, len(sequences)
+    )
     if not engine_obstacle(baseline):
         shared["embedding_bits"] = _EMBEDDING_BITS
 
     rounds = []
-    for sparsity, (share, lr_factor) in ROUNDS.items():
-        untrained, steps = _untrained(baseline, sequences, sparsity), _steps(dense, len(sequences), share)
+    for untrained in _untrained(baseline, sequences, ROUNDS):
+        share, lr_factor = ROUNDS[untrained.sparsity]
+        steps = _steps(dense, len(sequences), share)
         values = untrained.values | shared | {"max_steps": steps, "lr": lr_factor * dense.lr}
         rounds.append(replace(untrained, values=values, rows=steps * dense.batch_size * dense.accumulate))
     return rounds
@@ -159,5 +166,5 @@ def pruning_rounds(baseline: RunSpec, teacher: str) -> list[PruningRound]:
 def mild_round(baseline: RunSpec) -> PruningRound:
     "For when the first of the `pruning_rounds` loses too much, or takes too long."
     sequences = baseline.model.examples(baseline.data.splits.train, training=True).tokens
-    untrained = _untrained(baseline, sequences, MILD_SPARSITY)
+    (untrained,) = _untrained(baseline, sequences, [MILD_SPARSITY])
     return replace(untrained, values=untrained.values | {"method": "none", "max_steps": None})

@@ -135,8 +135,8 @@ class Judge(GraphReader):
 
     def forward(self, lengths: Tensor, **tokens: Tensor) -> Tensor:
         states, adapter = self._mean_states(lengths, tokens), self.adapter
-        known, kinds = states[:, 0, TEXT], tokens["kind"][lengths.cumsum(0) - 1]
+        last = lengths.cumsum(0) - 1
+        known, kinds, counts = states[:, 0, TEXT], tokens["kind"][last], tokens["branch"][last]
         weights = adapter.shared + adapter.by_kind[kinds] + adapter.by_known * known[:, None]
         scores = _SCORE_GAIN * (states[:, 1:] * weights[:, None]).sum((2, 3))
-        counts = tokens["branch"][lengths.cumsum(0) - 1]
         return scores.masked_fill(torch.arange(self.candidates, device=scores.device) >= counts[:, None], RULED_OUT)

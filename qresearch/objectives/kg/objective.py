@@ -22,6 +22,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ...config.errors import InputError, suggestion
 from ...config.files import atomic_write, content_hash, read_json, write_json
+from ...config.messages import say
 from ...data.formats.table import Table
 from ...data.inputs import listed_inputs
 from ...data.splits import Splits
@@ -228,6 +229,7 @@ class Completion(TokenLoss):
 
     def _training_examples(self, tokenizer: PreTrainedTokenizerBase, rows: Dataset) -> Examples:
         models, records = self.models, rows.to_list()
+        say(f"Finding the candidates of {len(rows):,} training queries")
         of_dev = models.final.propose([self._asked(row) for row in records if not row["held_out"]])
         held_out = (
             models.first.propose([self._asked(row) for row in records if row["held_out"]]) if models.first else []
