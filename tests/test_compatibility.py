@@ -39,6 +39,17 @@ def test_a_stored_cascade_answers_as_it_did():
     np.testing.assert_allclose(outputs, expected["outputs"], atol=2e-3)
 
 
+@pytest.mark.parametrize("proposer", ["transe", "reranker"])
+def test_a_stored_run_on_a_graph_answers_as_it_did_and_its_call_returns_it(proposer):
+    """The run whose candidates are TransE's is from 7b6c15a."""
+    shutil.copytree(STORED / "graphs", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    assert qr.load(proposer).predict_details(expected["queries"]) == expected["answers"][proposer]
+    with counting_steps() as steps:
+        run = qr.run(**expected["call"], out=proposer)
+    assert not steps and "TransE alone" in run.report().save().read_text()
+
+
 def test_a_stored_checkpoint_resumes(expected):
     assert qr.run(**expected["calls"]["unfinished"], out="unfinished").result["training"]["resumed_from_step"] == 4
 
