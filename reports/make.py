@@ -101,12 +101,9 @@ REPORTS = {
     "shrink": Published("One search: the smallest model within a point of MiniLM on Banking77", _shrink),
     "scoreboard": Published("What shrink finds for size and for speed, beside other small classifiers", _scoreboard),
     "rte": Published("One run with the defaults on RTE: dense and int8", _rte),
-}
-STUDIES = {  # Each is published once its results are stored.
     "graph": Published("Knowledge-graph completion, with and without a language model", _graph),
     "outliers": Published("Outlier dimensions before and after fine-tuning", _outliers),
 }
-REPORTS |= {name: study for name, study in STUDIES.items() if (RESULTS / name).is_dir()}
 
 
 def index() -> Report:

@@ -1,9 +1,10 @@
 """graph.html and outliers.html, from the results under reports/results."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
-from qresearch.config.files import read_json, read_stored, write_json
+from qresearch.config.files import read_json, read_stored, write_json, write_text
 from qresearch.objectives.kg.report import RERANKER, WITH_RULE, WITHOUT_VECTORS
 from qresearch.report.outliers import outliers_report
 from qresearch.report.page import Html, Report, headline, join, note, on_demand, section, table, tag
@@ -16,8 +17,8 @@ from qresearch.runs.record import open_run
 REPORTS = Path(__file__).parents[1]
 RESULTS = REPORTS / "results"
 SAMPLES = (
-    "The tasks here are samples of GLUE's, with both classes about equally common. MRPC's has only its shorter pairs. "
-    "The test rows are from GLUE's dev sets, and both seeds train on the same rows. This writes the samples:"
+    "The tasks here are samples of GLUE's, with both classes equally common. The test rows are from GLUE's dev sets, "
+    "and both seeds train on the same rows. This writes the samples:"
 )
 
 
@@ -27,7 +28,7 @@ def keep(folder: Path, results: Path = RESULTS) -> None:
         study = read_stored(folder / "outliers.json")
         for each in study["models"]:
             each["data"]["source"] = each["task"]
-        write_json(results / "outliers" / f"{folder.name}.json", study)
+        write_text(results / "outliers" / f"{folder.name}.json", json.dumps(study) + "\n")  # Indented, it doubles.
         return
     run, result = open_run(folder), read_stored(folder / "result.json")
     task = result["data"]["name"]
