@@ -168,12 +168,16 @@ CLAIMS = {
 }
 
 
+def _with_and(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
 def _claim(claim: str, findings: dict[str, Finding]) -> Html:
     "`findings` are by model."
     by_mark = defaultdict(list)
     for model, finding in findings.items():
         by_mark[finding.mark].append(model)
-    marks = "; ".join(f"{mark} for {', '.join(models)}" for mark, models in by_mark.items())
+    marks = "; ".join(f"{mark} for {_with_and(models)}" for mark, models in by_mark.items())
     rows = [[model, join([tag("b", own.mark.capitalize()), f". {own.evidence}"])] for model, own in findings.items()]
     return join([headline(f"The claim that {claim} is {marks}."), table(["model", "evidence"], rows, "prose")])
 
