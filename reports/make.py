@@ -2,7 +2,7 @@
 
     python -m reports.make [PATH ...]
 
-Each PATH is stored there first: a scoreboard.json, or the folder of an outlier study, or of a run on RTE or on a graph.
+Each PATH is stored there first: a scoreboard.json, or the folder of an outlier study, or of a run on RTE or WN18RR.
 A report ends with the call that measures it again.
 """
 
@@ -28,6 +28,7 @@ FOLDER = Path(__file__).parent
 RESULTS = FOLDER / "results"
 SCOREBOARD = RESULTS / "scoreboard.json"
 RTE = RESULTS / "rte"
+GRAPH = RESULTS / "graph/wn18rr"
 EXAMPLE = "banking77"  # The scoreboard's task whose search for size is published whole.
 
 
@@ -52,7 +53,7 @@ def keep(path: Path) -> None:
         papers_page.keep(path)
         return
     run = open_run(path)
-    if run.record.data.objective == "kg":
+    if run.record.data.name == GRAPH.name:
         papers_page.keep(path)
     elif run.record.data.name == RTE.name:
         keep_run(run, RTE)
@@ -84,7 +85,7 @@ def _rte() -> Report:
 
 
 def _graph() -> Report:
-    return papers_page.graph_report(sorted(RESULTS.glob("graph/*"), reverse=True))
+    return papers_page.graph_report(GRAPH)
 
 
 def _outliers() -> Report:

@@ -33,7 +33,7 @@ def test_ranks_are_reported_before_and_after_and_a_resumed_run_has_both_adapters
     best = max(result["references"][name]["metrics"]["mrr"] for name in ("cheap reranker", "TransE with its rule"))
     assert re.search(rf"against {100 * best:.1f} for [^:]*, the best ranking without a language model", page(run))
     keep(run.path, Path("kept"))
-    published = graph_report(list(Path("kept/graph").iterdir())).save("graph.html").read_text()
+    published = graph_report(*Path("kept/graph").iterdir()).save("graph.html").read_text()
     assert (
         f"filtered MRR {100 * (1 / ranks).mean():.1f} against {100 * best:.1f}" in published
         and "what gave the gain" in published

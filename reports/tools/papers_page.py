@@ -82,23 +82,23 @@ def graph_table(result: RunResult) -> Html:
     return table(["ranking", "MRR (95% interval)", "ours minus this"], rows)
 
 
-def graph_report(folders: list[Path]) -> Report:
-    """The first folder's graph has the headline. A `ranks.json` may have the `conditions` of its run, in words."""
-    sections = {}
-    for folder in folders:
-        task, result, stored = folder.name, read_result(folder), read_json(folder / "ranks.json")
-        assert result
-        report = run_report(result, [{"rank": rank} for rank in stored["ranks"]], Path("runs", task, "report.html"))
-        method = (
-            f"Ours is {result.model.name}, trained by {result.config['method']} for {result.training.steps:,} steps to "
-            f"reorder up to {result.config['candidates']} of the reranker's candidates. Without the graph's vectors it "
-            "is the same model, with those left out of its prompt. The intervals leave out the noise of another seed. "
-            f"{stored.get('conditions', '')}"
-        )
-        answer = join([headline(graph_verdict(result)), graph_table(result), note(method)])
-        sections[task] = section(task.upper(), answer) if sections else answer
-        details = on_demand("The run's files, learning and data", report["answer"], report["learning"], report["data"])
-        sections[f"evidence {task}"] = join([report["answers"], details, report["repeat"]])
+def graph_report(folder: Path) -> Report:
+    """Its `ranks.json` may have the `conditions` of the run, in words."""
+    result, stored = read_result(folder), read_json(folder / "ranks.json")
+    assert result
+    report = run_report(result, [{"rank": rank} for rank in stored["ranks"]], Path("runs", folder.name, "report.html"))
+    method = (
+        f"Ours is {result.model.name}, trained by {result.config['method']} for {result.training.steps:,} steps to "
+        f"reorder up to {result.config['candidates']} of the reranker's candidates. Without the graph's vectors it "
+        "is the same model, with those left out of its prompt. The intervals leave out the noise of another seed. "
+        f"{stored.get('conditions', '')}"
+    )
+    details = on_demand("The run's files, learning and data", report["answer"], report["learning"], report["data"])
+    sections = {
+        "answer": join([headline(graph_verdict(result)), graph_table(result), note(method)]),
+        "evidence": join([report["answers"], details]),
+        "repeat": report["repeat"],
+    }
     return Report("Knowledge-graph completion", sections, REPORTS / "graph.html")
 
 
