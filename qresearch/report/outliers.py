@@ -158,7 +158,7 @@ def _worst_change(costs: dict[str, Result], way: str) -> tuple[str, Result]:
 
 
 def _int8_cost(studies: list[Result]) -> Html:
-    "Of several studies, the worst change, and the share of all their predictions that change."
+    "Of several studies, the worst change, and the largest share of predictions that change."
     costs = {_name(study): study["int8_cost"] for study in studies if study.get("int8_cost")}
     if not costs:
         return Html()
@@ -169,14 +169,13 @@ def _int8_cost(studies: list[Result]) -> Html:
             continue
         name, change = _worst_change(measured, way)
         shares = [cost["ways"][way]["changed"] for cost in measured.values()]
-        weights = [cost["rows"] for cost in measured.values()]
-        changed = "" if None in shares else f"{np.average(shares, weights=weights):.1%}"
+        changed = "" if None in shares else f"{max(shares):.1%}"
         rows.append([label, with_interval(change["value"], change["interval"], True), *[name] * several, changed])
         if way in ("plain", "default"):
             loss = f"{'up to ' * several}{points(-change['value'])} points" if change["value"] < 0 else "nothing"
             sentences.append(f"{label.capitalize()} loses {loss}.")
-    header = ["quantization", *(["worst change", "for"] if several else ["change"]), "predictions changed"]
-    return join([headline(" ".join(sentences)), table(header, rows)])
+    header = ["worst change", "for", "most predictions changed"] if several else ["change", "predictions changed"]
+    return join([headline(" ".join(sentences)), table(["quantization", *header], rows)])
 
 
 def _int8_method(studies: list[Result]) -> Html:
