@@ -131,6 +131,7 @@ def stand_in(folder, flags):
         return
     if "--variant" in flags:
         shutil.copytree(SAMPLES / "run", folder)
+        shutil.copytree(SAMPLES / "toy", folder.parent / "toy")  # The base of its adapter.
     elif folder.name.startswith("shrink-"):
         shutil.copytree(SAMPLES / "shrink", folder)
     else:
